@@ -1,0 +1,1 @@
+"""Parameters, the unit box, and the way a user's model is called."""
