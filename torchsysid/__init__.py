@@ -2,5 +2,6 @@
 
 from torchsysid import optim
 from torchsysid.core.parameter import Parameter
+from torchsysid.data import Data, read_csv
 
-__all__ = ["Parameter", "optim"]
+__all__ = ["Data", "Parameter", "optim", "read_csv"]

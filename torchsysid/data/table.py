@@ -1,0 +1,306 @@
+"""A table of measurements and inputs, in one or several experiments."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from torchsysid.data.cells import loose, matches, numbers
+from torchsysid.data.times import parse_times
+
+_TIME_WORDS = ("time", "date", "year", "month", "week", "day", "hour", "minute", "second")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Named columns of one length, which know where in a file or a larger table each row came from."""
+
+    names: list[str]
+    values: list[Any]
+    rows: np.ndarray
+    file: str | None = None
+    faults: dict[int, str] = field(default_factory=dict)
+    """Why a column cannot be read as numbers. That is an error only once the column is used."""
+
+    @classmethod
+    def copy_of(cls, table: pd.DataFrame | Mapping[str, Any]) -> Sheet:
+        if not isinstance(table, pd.DataFrame | Mapping):
+            raise TypeError(
+                f"Data takes a DataFrame or a mapping of column names to arrays, not a "
+                f"{type(table).__name__}. To read a file, use sysid.read_csv(path)"
+            )
+        items = list(table.items())
+        if isinstance(table, pd.DataFrame):
+            levels = [name for name in table.index.names if name is not None and name not in table.columns]
+            items = [(name, table.index.get_level_values(name)) for name in levels] + items
+        names = [str(name) for name, _ in items]
+        values = [_array(str(name), column) for name, column in items]
+        lengths = {name: len(column) for name, column in zip(names, values, strict=True) if column.ndim}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"all columns must have one length, but they have {lengths}. Pad with NaN")
+        count = max(lengths.values(), default=0)
+        return cls(names, [v if v.ndim else np.full(count, v) for v in values], np.arange(count))
+
+    def take(self, rows: np.ndarray) -> Sheet:
+        return replace(self, values=[column[rows] for column in self.values], rows=self.rows[rows])
+
+    def locate(self, column: int, row: int) -> str:
+        place = f"line {self.rows[row]} of {self.file}" if self.file else f"row {self.rows[row]}"
+        return f"column {self.names[column]!r}, {place}"
+
+
+class Data:
+    """Measurements and inputs, one row for each time of each experiment. It copies ``table``.
+
+    Args:
+        table: a DataFrame, or a mapping of column names to arrays or tensors. An empty cell or NaN is
+            a missing measurement. Rows may come in any order, and may share a time.
+        time: the column of times, or ``None`` to number each experiment's rows from 0. Dates count in
+            days from the earliest.
+        experiment: the column of experiment labels. By default the one named "experiment", if any.
+        sd: maps an output to its known standard deviation: a number or a column's name.
+        date_format: a ``strptime`` format, for dates such as 01/02/2024 that have two readings.
+
+    Attributes:
+        times: ``[rows]`` float64, in the table's order.
+        origin: the date at time 0, or ``None`` if the times are not dates.
+        order: ``[rows]``, the stable sort of the rows by experiment and time.
+        offsets: ``[experiments + 1]``. Experiment ``e`` has the rows ``order[offsets[e]:offsets[e + 1]]``.
+    """
+
+    __iter__ = None  # or Python would iterate with data[0], data[1], ..., which are experiments
+
+    def __init__(
+        self,
+        table: pd.DataFrame | Mapping[str, Any] | Sheet,
+        *,
+        time: str | None = "t",
+        experiment: str | None = None,
+        sd: Mapping[str, float | str] | None = None,
+        date_format: str | None = None,
+    ) -> None:
+        self._sheet = sheet = table if isinstance(table, Sheet) else Sheet.copy_of(table)
+        if not len(sheet.rows):
+            raise ValueError(f"{sheet.file or 'the table'} has no rows of data")
+        self._time: int | None = None
+        self._experiment: int | None = None
+        self._time_asked = time
+        self.origin: pd.Timestamp | None = None
+        if time is not None:
+            self._time = self._find_time(str(time))
+        if experiment is not None or self.has("experiment"):
+            self._experiment = self._find("experiment" if experiment is None else str(experiment))
+        codes, labels = self._label_rows()
+        times = None
+        if self._time is not None:
+            self._check_readable(self._time)
+            times, dates = parse_times(
+                sheet.values[self._time], partial(sheet.locate, self._time), date_format
+            )
+            if dates is not None:
+                self.origin, sheet.values[self._time] = dates.min(), dates.array
+        self._arrange(times, codes, labels)
+        self._sd = self._checked_sd({} if sd is None else sd)
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __repr__(self) -> str:
+        return f"Data({len(self)} rows, {len(self._labels)} experiment(s), columns {self.columns})"
+
+    def __getitem__(self, label: Hashable) -> Data:
+        """The rows of one experiment, in the table's order."""
+        if label not in self._labels:
+            hint = f". For a column, use data.column({label!r})" if label in self._sheet.names else ""
+            raise KeyError(f"there is no experiment {label!r}. The data has {_some(self.experiments)}{hint}")
+        e = self._labels[label]
+        rows = np.sort(self.order[self.offsets[e] : self.offsets[e + 1]])
+        part = copy.copy(self)
+        part._sheet = self._sheet.take(rows)
+        part._arrange(self.times[rows], np.zeros(len(rows), dtype=np.int64), [label])
+        return part
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of all columns, as the table spells them."""
+        return list(self._sheet.names)
+
+    @property
+    def time_name(self) -> str | None:
+        """The time column's name, or ``None`` if the rows are numbered."""
+        return None if self._time is None else self._sheet.names[self._time]
+
+    @property
+    def experiments(self) -> list[Hashable]:
+        """The labels in order of first appearance. A table without labels has the one experiment 0."""
+        return list(self._labels)
+
+    @property
+    def sd(self) -> dict[str, float | str]:
+        """The known standard deviations, by output."""
+        return dict(self._sd)
+
+    def has(self, name: str) -> bool:
+        """Whether a column has this name, letter case and spaces aside."""
+        return bool(self._matches(name))
+
+    def column(self, name: str) -> np.ndarray:
+        """A copy of one column: ``[rows]`` float64 in the table's order, NaN where a cell is missing."""
+        index = self._find(name)
+        if index == self._time:
+            if name != self._time_asked:
+                raise ValueError(
+                    f"column {name!r} was taken as the time, for lack of one named {self._time_asked!r}, but "
+                    f"is also used as data. Name the time column with time=...: one of {self.columns}"
+                )
+            return self.times.copy()
+        self._check_readable(index)
+        return numbers(self._sheet.values[index], partial(self._sheet.locate, index))
+
+    def locate(self, name: str, row: int) -> str:
+        """Where a cell is, for an error message: its column, and its row or its line in the file."""
+        return self._sheet.locate(self._find(name), int(row))
+
+    def check_distinct(self, names: Sequence[str]) -> None:
+        """Raise if two different names, such as "x" and "X", would read the same column."""
+        seen: dict[int, str] = {}
+        for name in filter(self.has, names):
+            other = seen.setdefault(self._find(name), name)
+            if other != name:
+                raise ValueError(
+                    f"{other!r} and {name!r} need a column each, but the data has {self.columns}"
+                )
+
+    def deviations(self, outputs: Sequence[str]) -> np.ndarray:
+        """``[rows, outputs]``: each measurement's standard deviation, and 1 where none is given."""
+        self.check_distinct(outputs)
+        result = np.ones((len(self), len(outputs)))
+        for key, given in self._sd.items():
+            found = matches(key, outputs)
+            if len(found) != 1:
+                raise ValueError(f"sd names {key!r}, which is not one of the model's outputs {list(outputs)}")
+            result[:, found[0]] = self._sd_column(key, given) if isinstance(given, str) else given
+        return result
+
+    def index_frame(self) -> pd.DataFrame:
+        """The experiment and time columns, those that the table has, in the table's order."""
+        return self._frame([index for index in (self._experiment, self._time) if index is not None])
+
+    def to_frame(self) -> pd.DataFrame:
+        """A copy of the whole table."""
+        return self._frame(range(len(self._sheet.names)))
+
+    def _frame(self, indices: Sequence[int]) -> pd.DataFrame:
+        frame = pd.DataFrame({i: self._sheet.values[i] for i in indices}, index=pd.RangeIndex(len(self)))
+        frame.columns = [self._sheet.names[i] for i in indices]
+        return frame
+
+    def _matches(self, name: str) -> list[int]:
+        # A missing temperature "T" must not be read from the time "t".
+        names = self._sheet.names
+        return [i for i in matches(name, names) if i != self._time or name in (names[i], self._time_asked)]
+
+    def _find(self, name: str, advice: str = "Rename the column, or the name that asks for it") -> int:
+        found, source = self._matches(name), self._sheet.file or "the data"
+        if not found:
+            raise ValueError(
+                f"{source} has no column {name!r}. Its columns are {_some(self.columns)}. {advice}"
+            )
+        if len(found) > 1:
+            twins = [self._sheet.names[i] for i in found]
+            raise ValueError(f"the name {name!r} is ambiguous: {source} has the columns {twins}. Rename one")
+        return found[0]
+
+    def _find_time(self, name: str) -> int:
+        advice = "Name the time column with time=..., or pass time=None to number the rows"
+        index = self._find(name, advice)
+        taken = self._sheet.names[index]
+        if name == "t" and taken.strip() == "T":
+            for other in self._sheet.names:
+                if loose(other).startswith(_TIME_WORDS):
+                    raise ValueError(
+                        f"there is no column 't', and {other!r} or 'T' may be the time. {advice}"
+                    )
+        return index
+
+    def _check_readable(self, index: int) -> None:
+        if index in self._sheet.faults:
+            raise ValueError(self._sheet.faults[index])
+
+    def _label_rows(self) -> tuple[np.ndarray, list[Hashable]]:
+        if self._experiment is None:
+            return np.zeros(len(self._sheet.rows), dtype=np.int64), [0]
+        codes, unique = pd.factorize(self._sheet.values[self._experiment])
+        labels = [label.item() if isinstance(label, np.generic) else label for label in pd.Index(unique)]
+        blank = (codes < 0) | (codes == labels.index("")) if "" in labels else codes < 0
+        if blank.any():
+            place = self._sheet.locate(self._experiment, int(blank.argmax()))
+            raise ValueError(f"{place}: the experiment's label is missing. Give every row its label")
+        return codes, labels
+
+    def _arrange(self, times: np.ndarray | None, codes: np.ndarray, labels: list[Hashable]) -> None:
+        self._labels = {label: e for e, label in enumerate(labels)}
+        self.offsets = np.concatenate([[0], np.bincount(codes).cumsum()])
+        self.order = np.lexsort((codes,) if times is None else (times, codes))
+        if times is None:
+            times = np.empty(len(codes))
+            times[self.order] = np.arange(len(codes)) - self.offsets[codes[self.order]]
+        self.times = times
+        for array in (self.times, self.order, self.offsets):
+            array.flags.writeable = False
+
+    def _checked_sd(self, sd: Mapping[str, Any]) -> dict[str, float | str]:
+        if not isinstance(sd, Mapping):
+            raise TypeError(f"sd must map outputs to numbers or columns, as in sd={{'y': 0.1}}, not {sd!r}")
+        checked: dict[str, float | str] = {}
+        for key, given in sd.items():
+            if isinstance(given, str):
+                self._find(given, f"sd[{key!r}] must be a number or the name of a column")
+                checked[key] = given
+            elif given is not None and np.ndim(given) == 0 and 0 < given < math.inf:
+                checked[key] = float(given)
+            else:
+                raise ValueError(f"sd[{key!r}] must be a positive number or a column's name, not {given!r}")
+        return checked
+
+    def _sd_column(self, output: str, name: str) -> np.ndarray:
+        values, measured = self.column(name), ~np.isnan(self.column(output))
+        wrong = measured & ~(values > 0)
+        if wrong.any():
+            row = int(wrong.argmax())
+            found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
+            raise ValueError(
+                f"{self.locate(name, row)}: the standard deviation of {output!r} is {found}. Give a positive "
+                "number, or leave the measurement empty too"
+            )
+        return np.where(measured, values, 1.0)
+
+
+def _array(name: str, column: Any) -> Any:
+    """A copy of a column as a NumPy array, or as a pandas array if it holds dates with a time zone."""
+    if isinstance(column, Tensor):
+        column = (column.double() if column.is_floating_point() else column).numpy(force=True)
+    elif isinstance(getattr(column, "dtype", None), pd.DatetimeTZDtype):
+        return pd.array(column, copy=True)
+    elif isinstance(column, np.ma.MaskedArray):
+        column = column.astype(np.float64).filled(np.nan)
+    array = np.array(column)
+    if array.dtype.kind in "USc":
+        array = np.array(column, dtype=object)
+    if array.shape[1:] == (1,):
+        array = array[:, 0]
+    if array.ndim > 1:
+        raise ValueError(f"column {name!r} has shape {list(array.shape)}. Give each variable its own column")
+    return array
+
+
+def _some(items: list[Any], limit: int = 40) -> str:
+    return str(items) if len(items) <= limit else f"{items[:limit]} and {len(items) - limit} more"

@@ -1,0 +1,142 @@
+"""Time columns: numbers, or dates in any spelling that has one reading."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchsysid.data.cells import Locate, is_missing, number, numbers
+
+_CLOCK = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?( ?[ap]m)?", re.IGNORECASE)
+_YEAR_FIRST = re.compile(r"\d{4}([-/.]\d|\d{4}[T ])")
+_ALL_DIGITS = re.compile(r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d{4}|\d\d)(?!\d),?")
+_MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+_DAY = pd.Timedelta(days=1)
+
+
+def parse_times(
+    values: Any, locate: Locate, date_format: str | None
+) -> tuple[np.ndarray, pd.DatetimeIndex | None]:
+    """A time column as float64, and its dates if it holds dates. They count in days from the earliest."""
+    dates = _dates(values, locate, date_format)
+    if dates is not None:
+        times = np.array((dates - dates.min()) / _DAY, dtype=np.float64)
+    elif values.dtype.kind == "m":
+        times = np.array(pd.TimedeltaIndex(values) / _DAY, dtype=np.float64)
+    else:
+        times = numbers(values, locate)
+    missing = np.isnan(times)
+    if missing.any():
+        raise ValueError(
+            f"{locate(int(missing.argmax()))}: the time is missing. Fill it in or delete the row"
+        )
+    return times, dates
+
+
+def _dates(values: Any, locate: Locate, date_format: str | None) -> pd.DatetimeIndex | None:
+    kind = values.dtype.kind
+    if kind == "M":
+        return pd.DatetimeIndex(values)
+    if kind in "biufm" and date_format is None:
+        return _compact_dates(values) if kind in "iuf" else None
+    first = next((cell for cell in values if not is_missing(cell)), None)
+    if isinstance(first, pd.Period):
+        return pd.PeriodIndex(values).to_timestamp()
+    if first is None or (date_format is None and number(first) is not None):
+        return None
+    text = pd.Series([None if is_missing(cell) else _text(cell) for cell in values], dtype=object)
+    readings = {date_format: _parse(text, date_format)} if date_format else _readings(text, locate)
+    return _only_reading(readings, text, locate) if readings else None
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, datetime.date):
+        return cell.isoformat()
+    return " ".join(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).split())
+
+
+def _compact_dates(values: np.ndarray) -> pd.DatetimeIndex | None:
+    """Dates written as 20120131. Taken as numbers, they would put 70 days between two months."""
+    if not (values.min() >= 18000101 and values.max() <= 22001231 and (values % 1 == 0).all()):
+        return None
+    dates = _parse(pd.Series(values.astype(np.int64).astype(str)), "%Y%m%d")
+    return None if dates.hasnans else dates
+
+
+def _parse(text: pd.Series, date_format: str) -> pd.DatetimeIndex:
+    """NaT where a cell does not fit. Dates with offsets, which summer time changes, become UTC."""
+    dates = pd.DatetimeIndex(pd.to_datetime(text, format=date_format, errors="coerce", utc=True))
+    zoned = re.search(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$", text.dropna().iloc[0])
+    return dates if zoned else dates.tz_localize(None)
+
+
+def _parse_year_first(text: pd.Series) -> pd.DatetimeIndex:
+    dates = _parse(text, "ISO8601")
+    # "mixed" also takes clocks such as 1:05 PM, but is many times slower.
+    return _parse(text.where(text.str.match(_YEAR_FIRST, na=False)), "mixed") if dates.hasnans else dates
+
+
+def _readings(text: pd.Series, locate: Locate) -> dict[str, pd.DatetimeIndex]:
+    """The column in each order of day, month and year that its first cell allows."""
+    row = int(text.notna().argmax())
+    first = text[row]
+    if _CLOCK.fullmatch(first):
+        raise ValueError(
+            f"{locate(row)}: {first!r} is a clock time, which gives neither a date nor the model's unit of "
+            "time. Write the times as numbers, or as full dates such as 2024-01-31 14:05:00"
+        )
+    if _YEAR_FIRST.match(first):
+        return {"%Y-%m-%d": _parse_year_first(text)}
+    if digits := _ALL_DIGITS.match(first):
+        mark, year = first[digits.end(1)], "%Y" if len(digits[3]) == 4 else "%y"
+        orders = [("%d", "%m", year)]
+        if mark != ".":  # nobody who writes dots puts the month first
+            orders += [("%m", "%d", year)] + [("%y", "%m", "%d")] * (year == "%y" and len(digits[1]) == 2)
+        return {mark.join(order): _parse_in_order(text, order) for order in orders}
+    if _MONTH_NAME.search(first) and re.search(r"\d{4}|\d\D+\d\d", first):
+        return {"%d %b %Y": _parse(text.where(text.str.contains(_MONTH_NAME, na=False)), "mixed")}
+    return {}
+
+
+def _parse_in_order(text: pd.Series, order: tuple[str, ...]) -> pd.DatetimeIndex:
+    def year_first(cell: str) -> str:
+        digits = _ALL_DIGITS.match(cell)
+        if digits is None:
+            return cell if _YEAR_FIRST.match(cell) else "?"
+        part = {code[1].lower(): int(group) for code, group in zip(order, digits.groups(), strict=True)}
+        year = part["y"] + (0 if part["y"] > 99 else 2000 if part["y"] < 69 else 1900)
+        return f"{year}-{part['m']:02}-{part['d']:02}{cell[digits.end() :]}" if part["m"] <= 12 else "?"
+
+    rewritten = text.map(year_first, na_action="ignore").astype(object)
+    return _parse_year_first(rewritten)
+
+
+def _only_reading(readings: dict[str, pd.DatetimeIndex], text: pd.Series, locate: Locate) -> pd.DatetimeIndex:
+    present = text.notna().to_numpy()
+    failed = {name: dates.isna() & present for name, dates in readings.items()}
+    whole = [name for name in readings if not failed[name].any()]
+    if not whole:
+        row = int(min(failed.values(), key=np.sum).argmax())
+        raise ValueError(
+            f"{locate(row)}: {text[row]!r} is not a date in the form of the column. Correct the cell, or "
+            "state the form, as in date_format='%d/%m/%Y %H:%M'"
+        )
+    dates = readings[whole[0]]
+    for name in whole[1:]:
+        differs = (readings[name] != dates) & present
+        if differs.any():
+            row = int(differs.argmax())
+            clock = " %H:%M:%S"[: 3 * text[row].count(":") + 3] if ":" in text[row] else ""
+            raise ValueError(
+                f"{locate(row)}: the date {text[row]!r} is ambiguous: it may be {dates[row]:%d %B %Y} or "
+                f"{readings[name][row]:%d %B %Y}. Pass date_format='{whole[0]}{clock}' or "
+                f"date_format='{name}{clock}'"
+            )
+    last = int(dates.argmax())
+    if dates.max().year - dates.min().year > 90 and not re.search(r"\d{4}", text[last]):
+        raise ValueError(f"{locate(last)}: the century of {text[last]!r} is ambiguous. Write years in full")
+    return dates
