@@ -140,8 +140,8 @@ def _convert(sheet: Sheet, columns: list[int], delimiter: str, decimal: str | No
                 sheet.values[i] = found[mark]
             else:
                 sheet.faults[i] = (
-                    f"{locate(row)}: {cells[row]!r} is ambiguous. Pass decimal='.' if it is {found['.'][row]:g}, "
-                    f"or decimal=',' if it is {found[','][row]:g}"
+                    f"{locate(row)}: {cells[row]!r} is ambiguous. Pass decimal='.' if it is "
+                    f"{found['.'][row]:g}, or decimal=',' if it is {found[','][row]:g}"
                 )
 
 

@@ -140,9 +140,7 @@ def _refuse_summary(rows: list[Row], lines: list[int], file: str) -> None:
     if len(rows) > 1 and rows[-1]:
         label = rows[-1][0]
         if loose(label).rstrip(":") in _SUMMARIES and not any(row[:1] == (label,) for row in rows[:-1]):
-            raise ValueError(
-                f"line {lines[-1]} of {file} is a summary ({label!r}), not data. Delete that row"
-            )
+            raise ValueError(f"line {lines[-1]} of {file} is a summary ({label!r}), not data. Delete it")
 
 
 def _fitted(row: Row, header: Header, place: str) -> Row:

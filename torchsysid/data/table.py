@@ -291,7 +291,7 @@ def _array(name: str, column: Any) -> Any:
     elif isinstance(getattr(column, "dtype", None), pd.DatetimeTZDtype):
         return pd.array(column, copy=True)
     elif isinstance(column, np.ma.MaskedArray):
-        column = column.astype(np.float64).filled(np.nan)
+        column = np.ma.filled(column.astype(np.float64), np.nan)
     array = np.array(column)
     if array.dtype.kind in "USc":
         array = np.array(column, dtype=object)

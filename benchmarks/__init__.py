@@ -1,0 +1,1 @@
+"""Timings against other tools. ``python -m benchmarks`` runs them."""
