@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from torchsysid.data.layout import data_rows, find_header
 from torchsysid.data.table import Data, Sheet
 
 MAX_BYTES = 256 * 2**20
+_ENCODINGS = ["utf-8", "windows-1252"]
 _USUAL_MARK = {";": ",", ",": "."}
 
 
@@ -40,12 +42,14 @@ def read_csv(
         delimiter: by default a comma, a semicolon, a tab, a bar or spaces.
         decimal: ``"."`` or ``","``. The other one may then group thousands.
         header_line: the line of the column names, counted from 1. What is above it is passed over.
-        encoding: by default UTF-8, UTF-16 or Windows-1252.
+        encoding: by default what a byte-order mark says, or else UTF-8, or else Windows-1252.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     if delimiter is not None and len(delimiter) != 1:
         raise ValueError(f"delimiter must be one character, such as ';' or ' ', not {delimiter!r}")
+    if encoding is not None:
+        codecs.lookup(encoding)  # a misspelt name would otherwise be passed over
     file, text = _read(path, encoding)
     header = find_header(text, file, time, delimiter, header_line)
     rows, lines = data_rows(text, file, header, timed=time is not None)
@@ -63,8 +67,6 @@ def read_csv(
 
 def _read(path: str | os.PathLike[str] | IO[Any], encoding: str | None) -> tuple[str, str]:
     """The file's name and its text."""
-    from charset_normalizer import from_bytes
-
     if isinstance(path, str | os.PathLike):
         path = Path(path).expanduser()
         file = path.name
@@ -74,14 +76,15 @@ def _read(path: str | os.PathLike[str] | IO[Any], encoding: str | None) -> tuple
         file, raw = "the file", path.read(MAX_BYTES + 1)
         _check_size(file, len(raw))
     if isinstance(raw, bytes):
-        encodings = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
-        raw = from_bytes(raw, cp_isolation=encodings, threshold=100.0, preemptive_behaviour=False).best()
-    if raw is None or "\0" in str(raw)[:1000]:
+        from bs4 import UnicodeDammit
+
+        raw = UnicodeDammit(raw, [encoding] if encoding else [], user_encodings=_ENCODINGS).unicode_markup
+    if "\0" in raw[:1000]:
         raise ValueError(
-            f"{file} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save a spreadsheet as "
-            "CSV, unpack an archive, or name the file's encoding with encoding=..."
+            f"{file} is not text. Save a spreadsheet as CSV, unpack an archive, or name the file's encoding "
+            "with encoding=..."
         )
-    return file, str(raw).removeprefix("\ufeff")
+    return file, raw.removeprefix("\ufeff")
 
 
 def _check_size(file: str, size: int) -> None:

@@ -129,7 +129,7 @@ def _words(cells: Iterable[str]) -> int:
 
 
 def _is_units(row: Row) -> bool:
-    return _words(row) > 0 and not any(re.search(r"\d\d|^[-+\s]*[\d.,]*\d(?!/\D)", cell) for cell in row)
+    return not any(re.search(r"\d\d|^[-+\s]*[\d.,]*\d(?!/\D)", cell) for cell in row)
 
 
 def _is_footnote(row: Row) -> bool:
@@ -154,8 +154,8 @@ def _fitted(row: Row, header: Header, place: str) -> Row:
         )
     if (len(row) > width and "".join(row[named:]).strip()) or (len(row) < width and header.delimiter == " "):
         raise ValueError(
-            f"{place} has {len(row)} cells, but the header on line {header.line} has {width}: {header.names}. "
-            f"Put quotes around a cell that holds {header.delimiter!r}, or pass delimiter= or header_line= "
-            "if either was misjudged"
+            f"{place} has {len(row)} cells, but the header on line {header.line} has {width}: "
+            f"{header.names}. Put quotes around a cell that holds {header.delimiter!r}, or pass delimiter= "
+            "or header_line= if either was misjudged"
         )
     return (row + ("",) * width)[:width]

@@ -15,6 +15,7 @@ _CLOCK = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?( ?[ap]m)?", re.IGNORECASE)
 _YEAR_FIRST = re.compile(r"\d{4}([-/.]\d|\d{4}[T ])")
 _ALL_DIGITS = re.compile(r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d{4}|\d\d)(?!\d),?")
 _MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+_ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$")
 _DAY = pd.Timedelta(days=1)
 
 
@@ -70,8 +71,7 @@ def _compact_dates(values: np.ndarray) -> pd.DatetimeIndex | None:
 def _parse(text: pd.Series, date_format: str) -> pd.DatetimeIndex:
     """NaT where a cell does not fit. Dates with offsets, which summer time changes, become UTC."""
     dates = pd.DatetimeIndex(pd.to_datetime(text, format=date_format, errors="coerce", utc=True))
-    zoned = re.search(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$", text.dropna().iloc[0])
-    return dates if zoned else dates.tz_localize(None)
+    return dates if any(map(_ZONE.search, text.dropna().head(1))) else dates.tz_localize(None)
 
 
 def _parse_year_first(text: pd.Series) -> pd.DatetimeIndex:

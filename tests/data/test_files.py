@@ -1,0 +1,211 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from torchsysid import read_csv
+from torchsysid.data.files import MAX_BYTES
+
+NAN = float("nan")
+CLEAN = "t,flow_rate,y\n0,1234.5,-0.25\n0.5,2,\n2,1.125,3e-2\n"
+SAVED = {
+    "clean": CLEAN,
+    "windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "tabs and decimal commas": CLEAN.replace(",", "\t").replace(".", ","),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "aligned columns": "  t  flow_rate  y\n  0  1234.5  -0.25\n0.5  2  NA  \n  2  1.125  3e-2\n",
+    "numpy's header": "# t flow_rate y\n0 1234.5 -0.25\n0.5 2 nan\n2 1.125 3e-2\n",
+    "quoted decimal commas": 't,flow_rate,y\n0,"1234,5","-0,25"\n"0,5",2,\n2,"1,125",3e-2\n',
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "thousands points": "t;flow_rate;y\n0;1.234,5;-0,25\n0,5;2;\n2;1,125;3E-02\n",
+    "thousands spaces": "t;flow_rate;y\n0;1\xa0234,5;\u22120,25\n0,5;2;-\n2;1,125;0,03\n",
+    "title": "Reactor 3, second week, pump on, valve open\n\n" + CLEAN,
+    "padded title": "Reactor 3,,\n,,\n" + CLEAN,
+    "settings": "Rate,10\nT,25\nOperator,Kim\n" + CLEAN,
+    "comments": "# t, in seconds, from the start, of the run\n" + CLEAN.replace("\n2,", "\n# refill\n2,"),
+    "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "group names": "Clock,Values,\n" + CLEAN,
+    "units": CLEAN.replace("y\n", "y\n[s],m3/h,1/s\n"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "footnote": CLEAN + "\nSource: our lab\n",
+    "other names": CLEAN.replace("t,flow_rate,y", " T , Flow Rate,Y "),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "no trailing delimiter": CLEAN.replace("2,\n", "2\n"),
+    "pandas' index": ",t,flow_rate,y\n0,0,1234.5,-0.25\n1,0.5,2,\n2,2,1.125,3e-2\n",
+    "notes": 't,flow_rate,y,note\n0,1234.5,-0.25,"a; b,\nc"\n0.5,2,#N/A,5" pipe; 2 of 3\n2,1.125,3e-2,1\n',
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "run.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_csv(path, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(read, text):
+    data = read(text)
+    assert_array_equal(data.times, [0, 0.5, 2])
+    assert_array_equal(data.column("flow_rate"), [1234.5, 2, 1.125])
+    assert_array_equal(data.column("y"), [-0.25, NAN, 0.03])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_usual_encodings_need_no_option(read, encoding):
+    data = read("t;experiment;µ °C\n0;Süd;1,5\n".encode(encoding))
+    assert (data.experiments, data.column("µ °C")[0]) == (["Süd"], 1.5)
+
+
+def test_another_encoding_is_an_option(read):
+    assert read("t,шаг\n0,1\n".encode("cp1251"), encoding="cp1251").columns == ["t", "шаг"]
+    with pytest.raises(LookupError):
+        read(CLEAN, encoding="utf-9")
+
+
+def test_an_open_file_is_read():
+    for file in io.StringIO(CLEAN), io.BytesIO(CLEAN.encode()):
+        assert_array_equal(read_csv(file).times, [0, 0.5, 2])
+
+
+def test_numbers_come_back_to_the_last_bit(read):
+    y = np.random.default_rng(0).standard_normal(200) * 10.0 ** np.arange(-100, 100)
+    frame = pd.DataFrame({"t": range(200), "y": y})
+    for options in {}, {"sep": ";", "decimal": ","}:
+        assert_array_equal(read(frame.to_csv(**options)).column("y"), y)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "value"),
+    [
+        ("t,y\n0,1.234\n", {}, 1.234),
+        ("t;y\n0;1,234\n", {}, 1.234),
+        ("t;y\n0,5;1.234\n", {}, 1234),
+        ("t;y\n0.5;1.234\n", {}, 1.234),
+        ('t,y\n0.5,"1,234"\n', {}, 1234),
+        ("t;y\n0;1.234\n", {"decimal": ","}, 1234),
+        ("t;y\n0;1.234\n", {"decimal": "."}, 1.234),
+    ],
+)
+def test_the_rest_of_the_file_settles_a_mark_before_three_digits(read, text, options, value):
+    assert read(text, **options).column("y")[0] == value
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        ("1 2", [1, 2]),
+        ("01 02", [1, 2]),
+        ("1.1 1.10", ["1.1", "1.10"]),
+        ("NA EU", ["NA", "EU"]),
+        ("#1 #2", None),
+    ],
+)
+def test_labels_stay_apart(read, cells, labels):
+    first, second = cells.split()
+    assert read(f"experiment,t\n{first},0\n{second} ,0\n").experiments == (labels or [first, second])
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d.%m.%y"),
+        *("%m/%d/%y", "%d-%m-%Y", "%d %b %Y", "%B %d, %Y", "%d-%b-%y", "%d%b%Y", "%a, %d %b %Y"),
+        *("%Y-%m-%dT%H:%M:%SZ", "%Y-%m-%d %H:%M", "%m/%d/%Y %I:%M %p", "%d.%m.%Y, %H:%M:%S"),
+    ],
+)
+def test_dates_in_any_spelling_give_the_same_times(read, spelling):
+    dates = pd.to_datetime(["1999-12-31 15:30", "2000-01-02 09:30", "2000-03-01 15:30"])
+    data = read("t,y\n" + "".join(f'"{date:{spelling}}",1\n' for date in dates))
+    assert_allclose(data.times, [0, 1.75 if "%M" in spelling else 2, 61])
+
+
+def test_summer_time_adds_no_hour(read):
+    assert_allclose(read("t\n2024-03-31T01:00+01:00\n2024-03-31T04:00+02:00\n").times, [0, 2 / 24])
+
+
+def test_date_format_settles_an_ambiguous_date(read):
+    text = "t,y\n01/02/2024 10:00,1\n01/03/2024 10:00,2\n"
+    with pytest.raises(ValueError, match="line 2 .* ambiguous.*date_format='%d/%m/%Y %H:%M' or"):
+        read(text)
+    assert read(text, date_format="%d/%m/%Y %H:%M").times[1] == 29
+    assert read(text, date_format="%m/%d/%Y %H:%M").times[1] == 1
+
+
+def test_without_times_a_row_of_empty_cells_is_a_step(read):
+    assert_array_equal(read("Title\nx,y\n1,2\n,\n\n3,4\n,\n", time=None).column("y"), [2, NAN, 4])
+    assert_array_equal(read('Title\ny\n1\n""\n3\n\n', time=None).column("y"), [1, NAN, 3])
+    with pytest.raises(ValueError, match="line 3 .* is empty.*Write NA"):
+        read("y\n1\n\n3\n", time=None)
+
+
+def test_one_column_may_have_decimal_commas(read):
+    assert_array_equal(read("y\n1,5\n2,25\n", time=None).column("y"), [1.5, 2.25])
+
+
+def test_options_overrule_the_search_for_the_table(read):
+    data = read("t:old:older\n1:2:3\nt:y\n0:5\n", delimiter=":", header_line=3)
+    assert data.to_frame().to_dict("list") == {"t": [0], "y": [5]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Title\n\nt;y\n0;1,5\n\n1;<0,1\n", "column 'y', line 6 of run.csv: .* found '<0,1'"),
+        ("t,y\n0,n.d.\n1,2\n", "line 2 .* found 'n.d.'"),
+        ("t,y\n0,1\n1,#DIV/0!\n", "line 3 .* found '#DIV/0!'"),
+        ("t,y\n0,1_2\n", "found '1_2'"),
+        ("t,y\n0,1e999\n", "found inf"),
+        (
+            "t;y\n0;1.234\n",
+            "'1.234' is ambiguous. Pass decimal='.' if it is 1.234, or decimal=',' if it is 1234",
+        ),
+        ("t\ty\n0\t1,234\n", "'1,234' is ambiguous"),
+        ('t,y,wells\n0,1.234,"1,2"\n', "'1.234' is ambiguous"),
+        ("t;y\n0;1,5\n1;2.5\n", "line 3 .* another decimal mark"),
+        ("t,y\n0,1,5\n", "line 2 .* has 3 cells, but the header on line 1 has 2"),
+        ("t,y,\n0,1,5,\n", "line 2 .* has 4 cells"),
+        ("t x y\n0 1 2\n1   3\n", "line 3 .* has 2 cells"),
+        ('t,y,note\n0,1,"open\n1,2,b\n', "line 2 .* Check its quotes"),
+        ("t,y,y\n0,1,2\n", "'y' is ambiguous"),
+        ("t,y\n0,1\nt,y\n0,2\n", "line 3 .* found 't'"),
+        ("experiment,t,y\na,1,1\na,2,2\nTotal,3,3\n", "line 4 .* is a summary"),
+        ("experiment,t,y\na,1,1\n,2,2\n", "line 3 .* label is missing"),
+        ("t,y\n0,1\n,2\n", "line 3 .* the time is missing"),
+        ("t,y\n13/01/2024,1\n01/14/2024,2\n", "is not a date in the form of the column"),
+        ("t,y\n2024-02-28,1\n2024-02-30,2\n", "line 3 .* '2024-02-30' is not a date"),
+        ("t,y\n45/45/2024,1\n", "line 2 .* is not a date"),
+        ("t,y\n31.12.68,1\n01.01.69,2\n", "century"),
+        ("t,y\n10:30,1\n", "clock time"),
+        ("Title\nyear;y\n1900;1,5\n", r"no column 't'. Its columns are \['year', 'y'\]"),
+        ("0,1\n1,2\n", "no row of column names"),
+        ("t,y\n", "no rows of data"),
+        ("\n\n", "is empty"),
+        (b"", "is empty"),
+        (b"PK\x03\x04\x14\x00\x00\x00", "not text. Save a spreadsheet as CSV"),
+    ],
+)
+def test_a_faulty_or_ambiguous_file_names_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content).column("y")
+
+
+def test_a_fault_in_a_column_that_is_not_used_is_harmless(read):
+    assert read("t;y;batch;note\n0;1;1.234;1\n1;2;2.345;late\n").column("y")[1] == 2
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(ValueError, match="larger than 256 MB"):
+        read_csv(tmp_path / "huge.csv")
