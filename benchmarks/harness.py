@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
@@ -74,6 +78,35 @@ def fresh_process(code: str, **environment: str) -> tuple[float, str]:
     """The seconds that a new Python process takes to run ``code``, and what it printed."""
     command, variables = [sys.executable, "-c", code], os.environ | environment
     return timed(lambda: subprocess.check_output(command, cwd=ROOT, env=variables, text=True))
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[str]:
+    """A new folder as the disk cache, so that a first call compiles all that this process has not."""
+    before = os.environ.get("TORCHSYSID_CACHE", "")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHSYSID_CACHE"] = folder
+        try:
+            yield folder
+        finally:
+            os.environ["TORCHSYSID_CACHE"] = before
+
+
+def relative_error(values: Any, truth: Any) -> float:
+    """The median over the candidates. One that failed counts as infinitely wrong."""
+    errors = np.abs(np.asarray(values, dtype=np.float64) / np.asarray(truth) - 1)
+    return float(np.median(np.nan_to_num(errors, nan=np.inf)))
+
+
+def loosest(error_at: Callable[[float], float], ours: float) -> float:
+    """The loosest tolerance, in half decades, at which a peer's error is at most twice ours."""
+    ladder = [10 ** (-k / 2) for k in range(6, 25)]
+    return next((tolerance for tolerance in ladder if error_at(tolerance) <= 2 * ours), ladder[-1])
+
+
+def accuracies(ours: float, theirs: float, first: float) -> str:
+    """The usual note."""
+    return f"relative error {ours:.0e} against {theirs:.0e}; our first call {duration(first)}"
 
 
 def duration(seconds: float) -> str:

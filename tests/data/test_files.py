@@ -136,7 +136,7 @@ def test_summer_time_adds_no_hour(read):
 
 def test_date_format_settles_an_ambiguous_date(read):
     text = "t,y\n01/02/2024 10:00,1\n01/03/2024 10:00,2\n"
-    with pytest.raises(ValueError, match="line 2 .* ambiguous.*date_format='%d/%m/%Y %H:%M' or"):
+    with pytest.raises(ValueError, match=r"line 2 .* ambiguous.*date_format='%d/%m/%Y %H:%M' or"):
         read(text)
     assert read(text, date_format="%d/%m/%Y %H:%M").times[1] == 29
     assert read(text, date_format="%m/%d/%Y %H:%M").times[1] == 1
@@ -145,7 +145,7 @@ def test_date_format_settles_an_ambiguous_date(read):
 def test_without_times_a_row_of_empty_cells_is_a_step(read):
     assert_array_equal(read("Title\nx,y\n1,2\n,\n\n3,4\n,\n", time=None).column("y"), [2, NAN, 4])
     assert_array_equal(read('Title\ny\n1\n""\n3\n\n', time=None).column("y"), [1, NAN, 3])
-    with pytest.raises(ValueError, match="line 3 .* is empty.*Write NA"):
+    with pytest.raises(ValueError, match=r"line 3 .* is empty.*Write NA"):
         read("y\n1\n\n3\n", time=None)
 
 

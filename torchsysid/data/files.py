@@ -75,6 +75,8 @@ def _read(path: str | os.PathLike[str] | IO[Any], encoding: str | None) -> tuple
     else:
         file, raw = "the file", path.read(MAX_BYTES + 1)
         _check_size(file, len(raw))
+    if not raw:
+        return file, ""
     if isinstance(raw, bytes):
         from bs4 import UnicodeDammit
 

@@ -87,7 +87,7 @@ def _readings(text: pd.Series, locate: Locate) -> dict[str, pd.DatetimeIndex]:
     if _CLOCK.fullmatch(first):
         raise ValueError(
             f"{locate(row)}: {first!r} is a clock time, which gives neither a date nor the model's unit of "
-            "time. Write the times as numbers, or as full dates such as 2024-01-31 14:05:00"
+            "time. Write numbers or full dates such as 2024-01-31 14:05, or number the rows with time=None"
         )
     if _YEAR_FIRST.match(first):
         return {"%Y-%m-%d": _parse_year_first(text)}
