@@ -1,0 +1,1 @@
+"""From a torch function to machine code over lanes. Nothing here knows of differential equations."""

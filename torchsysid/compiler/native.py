@@ -1,0 +1,156 @@
+"""Machine code for the CPU: made by LLVM, kept on disk, loaded without Numba.
+
+The cache lies in ``TORCHSYSID_CACHE``, or else in the user's cache folder. An entry is named by a hash of
+all that went into it and starts with a hash of its contents. One that is damaged, or cannot be written,
+costs a compile and nothing more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+import platformdirs
+
+from torchsysid.compiler.routine import Routine, llvm_source
+from torchsysid.compiler.tracing import lock
+
+#: Lanes in a vector: one AVX-512 register, two of AVX2 or four of NEON.
+WIDTH = 8
+_C_TYPES = {"int": ctypes.c_int64, "float": ctypes.c_double}
+
+
+class Routines:
+    """Routines as machine code, which lives as long as this object. ``address`` is that of a table of them."""
+
+    def __init__(self, routines: Sequence[Routine]) -> None:
+        named = {f"routine{number}": routine for number, routine in enumerate(routines)}
+        with lock:
+            source = llvm_source(named, WIDTH)
+            self._engine = _load(_cached(source, lambda: _machine().emit_object(_parse(source))))
+            self.table = np.array([self._engine.get_function_address(name) for name in named], dtype=np.int64)
+        self.address: int = self.table.ctypes.data
+
+    def run(self, number: int, w: np.ndarray, c: np.ndarray, at: int = 0) -> None:
+        """Call one routine on a float64 workspace of shape ``[entries, WIDTH]``."""
+        kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+        kind(int(self.table[number]))(w.ctypes.data, c.ctypes.data, at)
+
+
+def load_kernel(
+    kernel: Callable[..., None],
+    arguments: str,
+    words: Callable[[], Mapping[str, Any]] = dict,
+    variant: str = "",
+) -> Any:
+    """A kernel (see ``lanes``) as a C function that releases the GIL. It stays loaded, so keep it.
+
+    Args:
+        arguments: the kind of each argument: ``int``, ``float``, or an address of ``ints``, ``floats`` or
+            ``lanes``. Lanes must be aligned as ``workspace`` aligns them.
+        words: makes further replacements for the kernel's global names. It is called only to compile.
+        variant: tells apart the kernels that differ only in those.
+    """
+    kinds = arguments.split()
+
+    def build() -> bytes:
+        from torchsysid.compiler.simd import compile_kernel
+
+        source, name = compile_kernel(kernel, kinds, words())
+        module = _parse(source)
+        for function in module.functions:
+            if function.name == name:
+                function.name = "kernel"
+            elif not function.is_declaration:
+                function.linkage = "internal"
+        builder = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=2))
+        builder.getModulePassManager().run(module, builder)
+        return _machine().emit_object(module)  # type: ignore[no-any-return]
+
+    with lock:
+        engine = _load(
+            _cached(f"{kernel.__module__} {kernel.__name__} {variant} {_sources(kernel.__module__)}", build)
+        )
+        signature = ctypes.CFUNCTYPE(None, *(_C_TYPES.get(kind, ctypes.c_void_p) for kind in kinds))
+        function = signature(engine.get_function_address("kernel"))
+    function.engine = engine  # type: ignore[attr-defined]
+    return function
+
+
+def workspace(entries: int) -> np.ndarray:
+    """Zeros of shape ``[entries, WIDTH]``, aligned for vector loads."""
+    memory = np.zeros((entries + 1) * WIDTH)
+    start = -memory.ctypes.data // 8 % WIDTH
+    return memory[start : start + entries * WIDTH].reshape(entries, WIDTH)
+
+
+def cache_folder() -> Path:
+    """Where compiled code is kept. It may be deleted at any time."""
+    return Path(os.environ.get("TORCHSYSID_CACHE") or platformdirs.user_cache_dir("torchsysid"))
+
+
+@cache
+def _host() -> tuple[str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def _machine() -> Any:
+    cpu, features = _host()
+    if "+avx512f" in features:
+        features += ",-prefer-256-bit"
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=cpu, features=features, opt=2, codemodel="jitdefault", jit=True)
+
+
+def _parse(source: str) -> Any:
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple = llvm.get_process_triple()
+    return module
+
+
+def _load(code: bytes) -> Any:
+    engine = llvm.create_mcjit_compiler(_parse(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+@cache
+def _sources(module: str) -> str:
+    """A hash of every file that can shape a kernel: its own folder, and the compiler's words."""
+    here = Path(__file__).parent
+    files = [
+        here / "lanes.py",
+        here / "simd.py",
+        Path(__file__),
+        *sorted(here.parent.joinpath(*module.split(".")[1:-1]).rglob("*.py")),
+    ]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _cached(recipe: str, build: Callable[[], bytes]) -> bytes:
+    name = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_host()} {recipe}".encode())
+    path = cache_folder() / f"{name.hexdigest()[:40]}.bin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    code = build()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as part:
+            part.write(hashlib.sha256(code).digest() + code)
+        os.replace(part.name, path)
+    return code

@@ -1,0 +1,127 @@
+"""The free entries of a model, and which of them each experiment sees."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchsysid.core.box import Box, flatten
+from torchsysid.core.calling import CPU
+from torchsysid.core.parameter import check_inside
+
+
+class FreeParameters:
+    """Relates two vectors of physical values.
+
+    The *whole* vector, of ``size`` entries, lists every free parameter in registration order. The *local*
+    vector is what one experiment sees: the shared entries and its own slice of each ``per_experiment``
+    parameter. Fixed ``per_experiment`` parameters follow its ``directions`` free entries, because they too
+    differ between experiments.
+
+    Attributes:
+        named: attribute name -> free parameter.
+        index: ``[experiments, local entries]``, positions in the whole vector followed by the fixed entries.
+        own: ``[directions]``, whether a local entry belongs to one experiment alone.
+    """
+
+    def __init__(self, model: nn.Module, experiments: Sequence[Hashable]) -> None:
+        everything = dict(model.named_parameters())
+        self.named = {name: p for name, p in everything.items() if p.requires_grad}
+        fixed = {name: p for name, p in everything.items() if not p.requires_grad and _labels(p)}
+        self.tensors = list(self.named.values())
+        self._fixed = list(fixed.values())
+        self.device = next((p.device for p in everything.values()), CPU)
+        self.size = sum(p.numel() for p in self.tensors)
+
+        self._slices: list[tuple[nn.Parameter, slice, torch.Size]] = []
+        columns, own = [np.empty((len(experiments), 0), dtype=np.int64)], []
+        start = local = 0
+        for name, parameter in {**self.named, **fixed}.items():
+            shape = parameter.shape[1:] if _labels(parameter) else parameter.shape
+            count = shape.numel()
+            rows = _rows(name, _labels(parameter), experiments)
+            columns.append(start + rows[:, None] * count + np.arange(count))
+            self._slices.append((parameter, slice(local, local + count), shape))
+            own += [bool(_labels(parameter))] * (count if parameter.requires_grad else 0)
+            start += parameter.numel()
+            local += count
+        self.index = torch.from_numpy(np.concatenate(columns, axis=1)).to(self.device)
+        self.own = np.array(own, dtype=bool)
+        self.directions = len(own)
+        self.shared_only = not self._fixed and not any(own)
+
+    @staticmethod
+    def signature(model: nn.Module) -> list[tuple[object, ...]]:
+        """Changes when a parameter is added, replaced, fixed, freed or moved."""
+        return [(id(p), p.requires_grad, p.shape, p.device) for p in model.parameters()]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """One name for each entry of the whole vector, such as ``"growth"`` or ``"x0[1]"``."""
+        return [
+            f"{name}[{', '.join(map(str, position))}]" if position else name
+            for name, parameter in self.named.items()
+            for position in np.ndindex(*parameter.shape)
+        ]
+
+    def values(self) -> Tensor:
+        """The whole vector as the model holds it now."""
+        return (
+            flatten(self.tensors) if self.tensors else torch.zeros(0, dtype=torch.float64, device=self.device)
+        )
+
+    def box(self) -> Box:
+        """The search box of the whole vector."""
+        return Box.of(self.tensors)
+
+    def check(self) -> None:
+        """Raise unless there is something to estimate and it lies inside its bounds."""
+        if not self.size:
+            raise ValueError(
+                "the model has no free parameter. Declare one in __init__, after super().__init__(), "
+                "as in self.k = sysid.Parameter(bounds=(0, 1)), or free one with requires_grad_(True)"
+            )
+        for name, parameter in self.named.items():
+            box = Box.of([parameter])
+            check_inside(flatten([parameter]), box.lower, box.upper, f"parameter {name!r}")
+
+    def split(self, whole: Tensor) -> dict[str, Tensor]:
+        """``[..., size]`` -> attribute name -> ``[..., *shape]``."""
+        parts = whole.split([p.numel() for p in self.tensors], dim=-1)
+        return {
+            name: part.reshape(whole.shape[:-1] + parameter.shape)
+            for (name, parameter), part in zip(self.named.items(), parts, strict=True)
+        }
+
+    def local(self, whole: Tensor, experiments: Tensor) -> Tensor:
+        """``[P, size]`` -> ``[P * len(experiments), local entries]``, the experiments running fastest."""
+        if self.shared_only and len(experiments) == 1:
+            return whole
+        if self._fixed:
+            whole = torch.cat([whole, flatten(self._fixed).expand(len(whole), -1)], dim=1)
+        return whole[:, self.index[experiments]].flatten(0, 1)
+
+    def stand_ins(self, local: Tensor) -> dict[int, Tensor]:
+        """``id`` of each parameter -> its part of one local vector, as ``Calling`` takes them."""
+        return {id(parameter): local[part].view(shape) for parameter, part, shape in self._slices}
+
+
+def _labels(parameter: nn.Parameter) -> list[Hashable] | None:
+    return getattr(parameter, "per_experiment", None)
+
+
+def _rows(name: str, labels: list[Hashable] | None, experiments: Sequence[Hashable]) -> np.ndarray:
+    if labels is None:
+        return np.zeros(len(experiments), dtype=np.int64)
+    position = {label: row for row, label in enumerate(labels)}
+    for label in experiments:
+        if label not in position:
+            raise ValueError(
+                f"parameter {name!r} has no value for experiment {label!r}: it was declared for "
+                f"{labels[:10]}{'...' if len(labels) > 10 else ''}. Declare it with per_experiment=data.experiments"
+            )
+    return np.array([position[label] for label in experiments], dtype=np.int64)

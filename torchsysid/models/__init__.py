@@ -1,0 +1,1 @@
+"""The classes that users subclass, and the likelihood of one row."""
