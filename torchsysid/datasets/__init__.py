@@ -3,8 +3,9 @@
 from importlib.resources import files
 
 from torchsysid.data import Data, read_csv
+from torchsysid.datasets.exchange import euro_dollar
 
-__all__ = ["lynx_hare"]
+__all__ = ["euro_dollar", "lynx_hare"]
 
 
 def lynx_hare() -> Data:
