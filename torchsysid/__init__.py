@@ -3,5 +3,8 @@
 from torchsysid import datasets, optim
 from torchsysid.core.parameter import Parameter
 from torchsysid.data import Data, read_csv
+from torchsysid.estimation.problem import Problem
+from torchsysid.estimation.simulation import simulate
+from torchsysid.models.ode import ODE
 
-__all__ = ["Data", "Parameter", "datasets", "optim", "read_csv"]
+__all__ = ["ODE", "Problem", "simulate", "Data", "Parameter", "datasets", "optim", "read_csv"]

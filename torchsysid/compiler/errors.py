@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-
 import warnings
 from pathlib import Path
 from types import FrameType
 
 import torch
-
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 

@@ -20,11 +20,9 @@ from torchsysid.compiler.recording import Recording
 from torchsysid.compiler.replay import Changed, Log, Replay, position_in
 from torchsysid.compiler.tape import Entry
 from torchsysid.compiler.tensorwise import Nodes, broadcast
-from torchsysid.core.calling import CPU, ESCAPES, Calling, stack_nested
+from torchsysid.core.calling import CPU, ESCAPES, REJECTIONS, Calling, stack_nested
 
 MAX_PATHS = 64
-#: A model that raises one of these in some branch rejects the candidates that get there.
-REJECTIONS = (ValueError, AssertionError, ArithmeticError)
 
 #: Held while recording, building graphs and compiling.
 lock = threading.RLock()

@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 CPU = torch.device("cpu")
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
+#: A model that raises one of these for some candidates rejects those candidates.
+REJECTIONS = (ValueError, AssertionError, ArithmeticError)
 #: Calls that turn a tensor into plain numbers, which neither a trace nor autograd can follow.
 ESCAPES = frozenset(
     getattr(Tensor, name)

@@ -98,12 +98,13 @@ class FreeParameters:
         }
 
     def local(self, whole: Tensor, experiments: Tensor) -> Tensor:
-        """``[P, size]`` -> ``[P * len(experiments), local entries]``, the experiments running fastest."""
-        if self.shared_only and len(experiments) == 1:
+        """``[P, size]`` -> ``[P * E, local entries]`` for ``[E]`` or ``[P, E]`` experiments, which run fastest."""
+        if self.shared_only and experiments.shape[-1] == 1:
             return whole
         if self._fixed:
             whole = torch.cat([whole, flatten(self._fixed).expand(len(whole), -1)], dim=1)
-        return whole[:, self.index[experiments]].flatten(0, 1)
+        index = self.index[experiments].expand(len(whole), -1, -1)
+        return whole.gather(1, index.flatten(1)).view(len(whole) * index.shape[1], index.shape[2])
 
     def stand_ins(self, local: Tensor) -> dict[int, Tensor]:
         """``id`` of each parameter -> its part of one local vector, as ``Calling`` takes them."""

@@ -1,0 +1,100 @@
+"""The loss of an ODE problem over whole parameter vectors, summed over experiments."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchsysid.core.box import Box
+from torchsysid.core.free import FreeParameters
+from torchsysid.ode.engine import Engine, Expansion, Work, flag_unless_finite
+from torchsysid.ode.kernel.layout import FAILURES, Settings
+from torchsysid.ode.schedule import Schedule
+
+#: The most lanes, and the most of their parameters, in one call of an engine.
+LANES, ENTRIES = 2**20, 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The model as it was when this was made, on some jobs of a schedule. Making one traces nothing.
+
+    ``jobs`` is ``[J]`` for all candidates alike. Methods that take ``jobs`` accept ``[P, J]`` instead.
+    """
+
+    engine: Engine
+    schedule: Schedule
+    settings: Settings
+    jobs: Tensor
+
+    @property
+    def free(self) -> FreeParameters:
+        return self.engine.system.free
+
+    @cached_property
+    def local_box(self) -> Box:
+        """The box of the free entries of one experiment."""
+        return self.free.box()[self.free.index[0, : self.free.directions]]
+
+    def loosened(self, rtol: float, steps: float) -> Objective:
+        """With a tolerance no tighter than ``rtol``, and a budget of no more than ``steps``."""
+        old = self.settings
+        share = min(1.0, steps / old.steps)
+        return replace(
+            self,
+            settings=Settings(
+                max(rtol, old.rtol), old.atol, share * old.steps, share**0.5 * old.steps_per_stop
+            ),
+        )
+
+    def work(self, theta: Tensor, jobs: Tensor | None = None) -> Work:
+        """One lane for each candidate and job, the jobs running fastest."""
+        jobs = self.jobs if jobs is None else jobs
+        if jobs.ndim == 1 and len(self.schedule.jobs) == 1 and self.free.shared_only:
+            return Work(theta, jobs.expand(len(theta)), self.schedule, self.settings)
+        local = self.free.local(theta, self.schedule.experiments[jobs])
+        return Work(local, jobs.expand(len(theta), -1).flatten(), self.schedule, self.settings)
+
+    def losses(self, theta: Tensor) -> Tensor:
+        """``[P, n] -> [P]``, infinite for a candidate that fails."""
+        size = max(1, min(LANES, ENTRIES // max(1, self.free.index.shape[1])) // len(self.jobs))
+        if len(theta) > size:
+            return torch.cat([self.losses(part) for part in theta.split(size)])
+        if not len(theta):
+            return theta.new_zeros(0)
+        each = self.job_losses(theta)
+        return each[:, 0] if each.shape[1] == 1 else each.sum(dim=1)
+
+    def job_losses(self, theta: Tensor, jobs: Tensor | None = None) -> Tensor:
+        """``[P, n] -> [P, J]``, infinite for a lane that fails."""
+        loss, status = self.engine.losses(self.work(theta, jobs))
+        return (
+            loss.nan_to_num(torch.inf, torch.inf, torch.inf)
+            .masked_fill_(status != 0, torch.inf)
+            .view(len(theta), -1)
+        )
+
+    def gradient(self, theta: Tensor) -> Tensor:
+        """``[P, n] -> [P, n]``, NaN for a candidate that fails."""
+        slopes = self.engine.gradient(self.work(theta), self.local_box)
+        if len(self.jobs) == 1 and self.free.shared_only:
+            return slopes
+        index = self.free.index[self.schedule.experiments[self.jobs], : self.free.directions]
+        return torch.zeros_like(theta).index_add_(1, index.flatten(), slopes.reshape(len(theta), -1))
+
+    def expansion(self, theta: Tensor, jobs: Tensor | None = None) -> Expansion:
+        """The quadratic model of each candidate and job in its local entries: ``[P, J, ...]``."""
+        parts = self.engine.expansion(self.work(theta, jobs), self.local_box)
+        return Expansion(*(part.unflatten(0, (len(theta), -1)) for part in parts))
+
+    def why_failed(self, theta: Tensor) -> str:
+        """The reasons for which these candidates fail, with the number of solves for each."""
+        loss, status = self.engine.losses(self.work(theta))
+        counts = Counter(flag_unless_finite(loss, status).long().tolist())
+        return "; ".join(
+            f"in {n} of {len(loss)} solves, {FAILURES[k]}" for k, n in counts.most_common() if k in FAILURES
+        )

@@ -1,0 +1,100 @@
+"""Run a model forward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchsysid.core.free import FreeParameters
+from torchsysid.data.table import Data
+from torchsysid.estimation.objective import Objective
+from torchsysid.estimation.problem import check_arguments
+from torchsysid.models.base import names_of
+from torchsysid.models.ode import ODE
+from torchsysid.ode.kernel.layout import FAILURES
+from torchsysid.ode.solver import MAX_STEPS, RTOL, Solver, settings_for
+
+
+def simulate(
+    model: Any,
+    times_or_data: Any,
+    *,
+    engine: str = "auto",
+    rtol: float = RTOL,
+    atol: float | None = None,
+    max_steps: int = MAX_STEPS,
+    seed: int | None = None,
+) -> pd.DataFrame:
+    """The states and outputs of a model at its present parameters, with a row for each row asked for.
+
+    Args:
+        times_or_data: times in any order, or a ``Data``, which also brings inputs, doses and experiments.
+        seed: for a ``StateSpace``, whose states and outputs are random. An ``ODE`` that observes a
+            distribution gives its mean.
+
+    The other options are those of ``Problem``. An output takes the column of a state of the same name.
+    """
+    given = isinstance(times_or_data, Data)
+    data = times_or_data if given else _data_at(times_or_data)
+    check_arguments(model, data, engine)
+    if not given and (needed := [*names_of(model, "inputs"), *getattr(model, "impulses", ())]):
+        raise ValueError(
+            f"the model reads the columns {needed}, so give simulate a sysid.Data that holds them, not times alone"
+        )
+    if isinstance(model, ODE):
+        simulator = Simulator(model, data, engine, settings_for(rtol, atol, max_steps), from_zero=not given)
+        values, status = simulator(simulator.objective.free.values()[None])
+        if status[0]:
+            raise RuntimeError(
+                f"the model cannot be simulated at its present parameters: {FAILURES[int(status[0])]}"
+            )
+        columns = dict(zip(simulator.columns, values[0].T.cpu().numpy(), strict=True))
+    else:
+        from torchsysid.filtering.likelihood import simulate_states
+
+        columns = simulate_states(model, data, seed)
+    index = data.index_frame()
+    return pd.concat([index, pd.DataFrame(columns, index=index.index)], axis=1)
+
+
+class Simulator:
+    """The states and then the outputs of an ODE model at every row of the data, for many parameter vectors."""
+
+    def __init__(self, model: ODE, data: Data, engine: str, settings: Any, from_zero: bool = False) -> None:
+        solver = Solver(
+            model, data, FreeParameters(model, data.experiments), engine, settings, False, from_zero
+        )
+        self.objective = Objective(solver.engine(), solver.schedule, settings, solver.schedule.numbers)
+        self.columns = [*solver.system.declared.states, *solver.system.declared.outputs]
+
+    def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """``[P, n]`` -> ``[P, rows, columns]`` in the data's order, and a status ``[P]`` that is 0 if solved."""
+        schedule = self.objective.schedule
+        values, status = (
+            theta.new_empty(len(theta), len(schedule.source), len(self.columns)),
+            theta.new_zeros(len(theta)),
+        )
+        lengths = np.ceil(np.log2(schedule.counts))  # jobs are padded to the longest that is solved with them
+        for length in np.unique(lengths):
+            jobs = np.flatnonzero(lengths == length)
+            with torch.no_grad():
+                rows, statuses = self.objective.engine.rows(
+                    self.objective.work(theta, schedule.numbers[jobs])
+                )
+            positions, real = schedule.row_grid(jobs, rows.shape[1])
+            values[:, schedule.source[positions[real]]] = rows.unflatten(0, (len(theta), -1))[
+                :, torch.from_numpy(real)
+            ]
+            status = torch.maximum(status, statuses.view(len(theta), -1).amax(dim=1))
+        return values, status
+
+
+def _data_at(times: Any) -> Data:
+    if isinstance(times, pd.DataFrame | dict):
+        raise TypeError("simulate takes times or a sysid.Data. Wrap the table: sysid.Data(table, time=...)")
+    times = times.detach().cpu() if isinstance(times, Tensor) else times
+    return Data({"t": np.atleast_1d(np.asarray(times))})

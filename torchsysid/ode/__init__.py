@@ -1,0 +1,1 @@
+"""Solving differential equations: the compiled steppers, and the torchdiffeq engine."""

@@ -1,0 +1,159 @@
+"""A system's functions on batches of lanes, run by torch itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsysid.core.batching import Batched
+from torchsysid.core.calling import REJECTIONS, Calling, stack_nested
+from torchsysid.ode.system import System
+
+_COMPARISONS = frozenset("lt le gt ge less greater less_equal greater_equal".split())
+_STEPS = frozenset("sign sgn heaviside floor ceil round remainder mod fmod floordiv".split())
+_KINKS = frozenset("relu abs maximum minimum clamp clamp_min clamp_max".split())
+
+
+class _Watching(Calling):
+    """Notes whether the model reads ``time``, and each expression at whose zero it switches."""
+
+    time: Tensor | None = None
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.edges: list[Tensor] = []
+        self.timed = self.jumps = False
+
+    def resolve(self, value: Any) -> Any:
+        self.timed |= value is self.time and value is not None
+        return super().resolve(value)
+
+    def apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().apply(func, args, kwargs)
+        name = getattr(func, "__name__", "").strip("_")
+        if self.time is not None and (name in _COMPARISONS or name in _STEPS or name in _KINKS):
+            first, *others = (
+                a for a in (*args, *kwargs.values()) if type(a) in (int, float) or isinstance(a, Tensor)
+            )
+            if name in ("remainder", "mod", "fmod"):
+                edges = [others[0] - result]
+            elif name in ("floor", "ceil", "round", "floordiv"):
+                edges = [torch.remainder(first / (others or [1])[0] + 0.5 * (name == "round"), 1) - 1]
+            else:
+                edges = [first - other for other in (others if others and name != "heaviside" else [0])]
+            self.edges += [edge.reshape(-1) for edge in edges]
+            self.jumps |= name not in _KINKS and any(edge.requires_grad for edge in edges)
+        return result
+
+
+class EagerSystem:
+    """Every method takes ``[lanes, ...]`` tensors, and gives NaN in a lane that the model rejects.
+
+    Times are a lane's ``origin`` and the time ``t`` since then. ``segment`` is each lane's row of that table.
+
+    Attributes:
+        timed: whether the derivative has read the time.
+        escaped, jumps: whether a value that needs a gradient has become a plain number, or has decided a
+            switch. Only lanes that run one by one show these.
+    """
+
+    def __init__(self, system: System) -> None:
+        self.system = system
+        self.timed = self.jumps = self.escaped = False
+        self._shapes: dict[str, list[torch.Size]] = {}
+        self._batched = {
+            name: Batched(lambda *args, name=name: self._lane(name, *args))  # type: ignore[misc]
+            for name in ("initial", "rate", "terms", "outputs")
+        }
+        self._ahead = Batched(self._lane_ahead)
+
+    @property
+    def looping(self) -> bool:
+        return any(function.looping for function in self._batched.values())
+
+    def inputs(self, segment: Tensor, t: Tensor) -> Tensor:
+        """The values of the inputs, along a new last axis."""
+        since, column, values = t - segment[..., 0], 1, []
+        for degree in self.system.degrees:
+            value = segment[..., column + degree]
+            for power in reversed(range(degree)):
+                value = value * since + segment[..., column + power]
+            values.append(value)
+            column += degree + 1
+        return torch.stack(values, dim=-1) if values else segment[..., :0]
+
+    def initial(self, theta: Tensor, segment: Tensor) -> Tensor:
+        return self._batched["initial"](theta, self.inputs(segment, segment[:, 0]))[0]
+
+    def rate(self, theta: Tensor, origin: Tensor, t: Tensor, x: Tensor, segment: Tensor) -> Tensor:
+        return self._batched["rate"](theta, origin + t, x, self.inputs(segment, t))[0]
+
+    def dosed(self, x: Tensor, segment: Tensor, entering: Tensor) -> Tensor:
+        """The states after the impulses of the lanes that are entering their segment."""
+        states = list(self.system.declared.impulses.values())
+        amounts = segment[:, self.system.first_dose :] * entering[:, None]
+        return x.index_add(1, torch.tensor(states, dtype=torch.int64, device=x.device), amounts)
+
+    def row_values(self, theta: Tensor, row: Tensor, x: Tensor, segment: Tensor) -> Tensor:
+        """``System.terms`` side by side for rows with measurements, and otherwise ``System.outputs``."""
+        cells = row[:, 2:].chunk(2, dim=1) if row.shape[1] > 2 else ()
+        function = self._batched["terms" if cells else "outputs"]
+        return torch.cat(function(theta, row[:, 1], x, self.inputs(segment, row[:, 0]), *cells), dim=1)
+
+    def ahead(
+        self, theta: Tensor, origin: Tensor, t: Tensor, x: Tensor, segment: Tensor, span: Tensor
+    ) -> Tensor:
+        """The time until the derivative's next switch, from how its comparisons move over a short time."""
+        later = t + 1e-7 * span + 1e-13 * origin.abs()
+        with torch.no_grad():
+            steps = self._ahead(
+                theta, x, origin + t, self.inputs(segment, t), origin + later, self.inputs(segment, later)
+            )[0]
+        # A distant switch is first approached from just before it, since rounding blurs where it is.
+        return steps * ((origin + later) - (origin + t)) * torch.where(steps > 100, 1 - 1e-5, 1.0)
+
+    def _run(
+        self, name: str, theta: Tensor, args: Sequence[Tensor], watch: bool
+    ) -> tuple[_Watching, list[Tensor]]:
+        call = _Watching(self.system.free.stand_ins(theta), theta.device, theta.sum())
+        args = [arg.clone() for arg in args]  # the model may write into them
+        call.time = args[0] if watch else None
+        with call:
+            results = [stack_nested(result, theta.device) for result in getattr(self.system, name)(*args)]
+        self.timed |= call.timed
+        self.escaped |= call.escaped
+        self.jumps |= call.jumps
+        return call, [call.resolve(result).double() for result in results]
+
+    def _lane(self, name: str, theta: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
+        try:
+            call, results = self._run(name, theta, args, name == "rate" and theta.requires_grad)
+        except REJECTIONS:
+            if name not in self._shapes:
+                raise
+            return tuple(theta.new_full(shape, math.nan) for shape in self._shapes[name])
+        if name in ("initial", "rate"):
+            self.system.check_state("forward" if name == "rate" else name, results[0].shape)
+        results = [result.reshape(-1) for result in results]
+        self._shapes[name] = [result.shape for result in results]
+        return (torch.where(call.valid(), results[0], math.nan) if call.checks else results[0], *results[1:])
+
+    def _lane_ahead(
+        self, theta: Tensor, x: Tensor, t: Tensor, u: Tensor, later: Tensor, u_later: Tensor
+    ) -> tuple[Tensor]:
+        steps = [torch.full_like(t, math.inf).reshape(1)]
+        try:
+            now, then = (
+                self._run("rate", theta, args, True)[0].edges for args in ((t, x, u), (later, x, u_later))
+            )
+        except REJECTIONS:
+            now = then = []
+        for before, after in zip(now, then, strict=False):
+            if before.shape == after.shape:
+                count = before / (before - after)
+                steps.append(torch.where(count > 0, count, math.inf))
+        return (torch.cat(steps).min(),)

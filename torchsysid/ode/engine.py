@@ -1,0 +1,120 @@
+"""What an ODE engine does, and the derivatives that any engine can get from differences."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsysid.core.box import Box
+from torchsysid.ode.kernel.layout import BAD_MEASUREMENT, Settings
+from torchsysid.ode.schedule import Schedule
+from torchsysid.ode.system import System
+
+#: The most floats that one pass stores.
+STORED = 2**23
+#: The loosest tolerance at which differences of solutions are taken for a gradient that a user asked for.
+GRADIENT_RTOL = 1e-11
+
+
+class Work(NamedTuple):
+    """Lane i solves job ``job[i]`` of the schedule with the local parameters ``theta[i]``."""
+
+    theta: Tensor
+    job: Tensor
+    schedule: Schedule
+    settings: Settings
+
+    def __getitem__(self, lanes: slice | Tensor) -> Work:  # type: ignore[override]
+        return self._replace(theta=self.theta[lanes], job=self.job[lanes])
+
+    def longest(self) -> int:
+        """The most rows that a lane has."""
+        counts = self.schedule.counts
+        return int(counts[0] if len(counts) == 1 else counts[self.job.cpu().numpy()].max(initial=0))
+
+    def parts(self, floats_per_row: int) -> Iterator[Work]:
+        """Runs of lanes that are small enough to store."""
+        size = max(1, STORED // max(1, floats_per_row * self.longest()))
+        return (self[first : first + size] for first in range(0, len(self.theta), size))
+
+
+class Expansion(NamedTuple):
+    """For each lane, the loss and its derivatives for the free local parameters. Garbage where ``status`` is not 0."""
+
+    loss: Tensor
+    gradient: Tensor
+    curvature: Tensor  # Gauss-Newton's, or Fisher's information: never indefinite
+    status: Tensor
+
+
+def flag_unless_finite(loss: Tensor, status: Tensor) -> Tensor:
+    """The statuses, with a failure for each solved lane whose loss is not finite."""
+    return status.masked_fill((status == 0) & ~loss.isfinite(), BAD_MEASUREMENT)
+
+
+class Engine(ABC):
+    """Solves a system as it was when the engine was made. Statuses are those of ``kernel.layout``."""
+
+    name: str
+
+    def __init__(self, system: System) -> None:
+        self.system = system
+
+    @property
+    @abstractmethod
+    def slowness(self) -> int:
+        """0 if compiled, 1 if torch runs candidates together, 2 if it runs them one by one."""
+
+    @abstractmethod
+    def rows(self, work: Work) -> tuple[Tensor, Tensor]:
+        """``[lanes, longest, values]``, zero beyond a lane's rows, and the statuses.
+
+        The values are those of ``System.terms`` for a schedule with measurements, else of ``System.outputs``.
+        """
+
+    @abstractmethod
+    def losses(self, work: Work) -> tuple[Tensor, Tensor]:
+        """Each lane's loss and status. A solved lane's loss may still be NaN."""
+
+    def gradient(self, work: Work, box: Box) -> Tensor:
+        """``[lanes, directions]``, NaN in a lane that fails. ``box`` has the limits of the free local entries."""
+        precise = work._replace(settings=work.settings._replace(rtol=min(work.settings.rtol, GRADIENT_RTOL)))
+        expansion = self.expansion(precise, box)
+        return expansion.gradient.masked_fill(expansion.status[:, None] != 0, torch.nan)
+
+    def expansion(self, work: Work, box: Box) -> Expansion:
+        """The quadratic model of each lane's loss, here by central differences."""
+        count = 1 + 2 * self.system.free.directions
+        parts = [self._differences(part, box) for part in work.parts(count * (1 + 4 * self.system.m))]
+        return Expansion(*(torch.cat(columns) for columns in zip(*parts, strict=True)))
+
+    def _differences(self, work: Work, box: Box) -> Expansion:
+        size = self.system.free.directions
+        centre = work.theta[:, :size]
+        # The step balances the solver's noise against the third derivative, and never leaves the bounds.
+        reach = torch.maximum(
+            centre.abs(), torch.where(box.log, 0.0, torch.where(centre == 0, 1e-3, 1e-6) * box.width)
+        )
+        step = 0.2 * work.settings.rtol ** (1 / 3) * torch.minimum(reach, box.slope(centre))
+        ends = torch.stack([centre + step, centre - step], dim=1).clamp(box.lower, box.upper)
+        points = work.theta[:, None, None, :].repeat(1, 2, size, 1)
+        points[..., :size].diagonal(dim1=2, dim2=3).copy_(ends)
+        points = torch.cat([work.theta[:, None], points.flatten(1, 2)], dim=1)
+        spread = work._replace(theta=points.flatten(0, 1), job=work.job.repeat_interleave(1 + 2 * size))
+        values, status = (part.unflatten(0, points.shape[:2]) for part in self.rows(spread))
+
+        # Next to a failure, the centre takes that side's place.
+        quantities = values.shape[-1] // 2
+        failed = status[:, 1:].unflatten(1, (2, size)) != 0
+        sides = values[:, 1:, :, : 1 + quantities].unflatten(1, (2, size))
+        if failed.any():
+            sides = torch.where(failed[..., None, None], values[:, None, :1, :, : 1 + quantities], sides)
+            ends = torch.where(failed, centre[:, None], ends)
+        apart = (ends[:, 0] - ends[:, 1]).clamp(min=1e-300)
+        slopes = (sides[:, 0] - sides[:, 1]) / apart[..., None, None]
+        scaled = (slopes[..., 1:] * values[:, :1, :, 1 + quantities :]).flatten(2)
+        return Expansion(values[:, 0, :, 0].sum(1), slopes[..., 0].sum(2), scaled @ scaled.mT, status[:, 0])

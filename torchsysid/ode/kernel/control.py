@@ -1,0 +1,60 @@
+"""Judge a step by its error estimate, and choose the next."""
+
+from __future__ import annotations
+
+from torchsysid.compiler.lanes import Lanes, Workspace, larger, rough_power, smaller, spread, where
+from torchsysid.ode.kernel.layout import Layout, Settings
+
+#: A state is held to rtol down to this fraction of the largest size that it has had.
+PEAK_FRACTION = 1e-6
+#: A state that has only ever been zero is measured against this fraction of the largest state.
+UNBORN_FRACTION = 1e-3
+#: Rounding noise, as a fraction of the largest state.
+NOISE = 1e-15
+#: Sensitivities get a tolerance this much wider.
+SENSITIVITY_SLACK = 10.0
+
+
+def absolute_tolerance(rtol: float, peak: Lanes, largest: Lanes, noise: float | Lanes) -> Lanes:
+    """The default, which follows each state's own size, so that the units of a model do not matter."""
+    own = larger(PEAK_FRACTION * rtol * peak, noise * largest)
+    return where(peak > 0.0, own, UNBORN_FRACTION * rtol * largest) + 1e-300
+
+
+def squared_error(m: Layout, s: Settings, w: Workspace, noise: Lanes) -> Lanes:
+    """The mean square of the error over its tolerance: at most 1 for a good step, NaN for a broken one."""
+    largest = spread(0.0, noise)
+    for i in range(m.n):
+        w[m.peak + i] = larger(abs(w[m.x + i]), w[m.peak + i])
+        largest = larger(larger(abs(w[m.new + i]), w[m.peak + i]), largest)
+    total = 0.0 * largest
+    for i in range(m.n):
+        floor = (
+            absolute_tolerance(s.rtol, w[m.peak + i], largest, noise)
+            if s.atol < 0.0
+            else spread(s.atol + 1e-300, noise)
+        )
+        ratio = w[m.error + i] / (floor + s.rtol * larger(abs(w[m.x + i]), abs(w[m.new + i])))
+        total += ratio * ratio
+
+    # Without this part, a state at rest would let its sensitivities take steps of any length.
+    for d in range(m.directions):
+        block = m.n * (1 + d)
+        widest = spread(0.0, noise)
+        for i in range(block, block + m.n):
+            w[m.peak + i] = larger(abs(w[m.x + i]), w[m.peak + i])
+            widest = larger(w[m.peak + i], widest)
+        parameter = abs(w[m.p + d])
+        negligible = 10.0 * NOISE * largest / where(parameter > 0.0, parameter, 1.0)
+        floor = where(widest > 0.0, negligible + SENSITIVITY_SLACK * s.rtol * UNBORN_FRACTION * widest, 1e300)
+        for i in range(block, block + m.n):
+            ratio = w[m.error + i] / (
+                floor + SENSITIVITY_SLACK * s.rtol * larger(abs(w[m.new + i]), w[m.peak + i])
+            )
+            total += ratio * ratio * (1.0 / m.directions)
+    return total * (1.0 / m.n)
+
+
+def growth(squared: Lanes) -> Lanes:
+    """The factor for the next step. A broken step is cut as far as any."""
+    return smaller(0.87 * rough_power(larger(smaller(squared, 1e8), 1e-12), -0.1), 8.0)

@@ -1,0 +1,56 @@
+"""The stiffly accurate Rosenbrock step, for stiff models and DAEs of index 1."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchsysid.compiler.lanes import Array, Lanes, Workspace, call, smaller, spread
+from torchsysid.ode.kernel.layout import CURVATURE, JACOBIAN, RATE, Layout
+from torchsysid.ode.kernel.linear import factor, solve
+from torchsysid.ode.kernel.tableaus import RODAS_COUPLING, RODAS_DRIFT, RODAS_GAMMA, RODAS_STAGES, RODAS_TIMES
+
+
+def rosenbrock_step(m: Layout, model: Any, w: Workspace, c: Array, t: Lanes, h: Lanes, latest: Lanes) -> None:
+    """Fill ``new`` and ``error`` for a step of ``h``. The model sees no time beyond ``latest``.
+
+    The sensitivities are the exact derivative of the step. They share its matrix, and need the model's
+    second derivatives.
+    """
+    w[m.base_time] = t
+    call(model, JACOBIAN, w, c, 0)
+    rate = 1.0 / h
+    for i in range(m.n * m.n):
+        w[m.lu + i] = -w[m.jacobian + i]
+    for i in range(m.n):
+        w[m.lu + i * m.n + i] += w[m.mass + i] * rate * (1.0 / RODAS_GAMMA)
+    swapped = factor(m, w)
+
+    for stage in range(8):
+        k = m.k + stage * m.size
+        for i in range(m.size):
+            state, coupling = w[m.x + i], spread(0.0, t)
+            for j in range(stage):
+                state += RODAS_STAGES[stage, j] * w[m.k + j * m.size + i]
+                coupling += RODAS_COUPLING[stage, j] * w[m.k + j * m.size + i]
+            w[m.y + i] = state
+            w[m.new + i] = coupling * rate
+        w[m.t] = smaller(t + RODAS_TIMES[stage] * h, latest)
+        call(model, RATE, w, c, k)
+
+        elapsed = RODAS_DRIFT[stage] * h
+        for i in range(m.n):
+            w[k + i] += w[m.mass + i] * w[m.new + i] + elapsed * w[m.drift + i]
+        solve(m, w, swapped, k)
+        if m.directions:
+            for i in range(m.n):
+                w[m.along + i] = w[k + i]
+            w[m.along + m.n] = elapsed
+            call(model, CURVATURE, w, c, m.error)
+            for block in range(m.n, m.size, m.n):
+                for i in range(m.n):
+                    w[k + block + i] += w[m.mass + i] * w[m.new + block + i] + w[m.error + block + i]
+                solve(m, w, swapped, k + block)
+
+    for i in range(m.size):
+        w[m.error + i] = w[m.k + 7 * m.size + i]
+        w[m.new + i] = w[m.y + i] + w[m.error + i]

@@ -1,0 +1,133 @@
+"""Run a program's lanes on the CPU or on CUDA, and hand the stiff ones to the implicit stepper."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsysid.compiler import threads
+from torchsysid.compiler.lanes import Array, Lanes, Workspace, smaller
+from torchsysid.compiler.native import WIDTH, Routines, load_kernel, workspace
+from torchsysid.compiler.tracing import lock
+from torchsysid.ode.kernel.driver import Tables, integrate
+from torchsysid.ode.kernel.layout import STIFF, Layout, Settings
+from torchsysid.ode.program import Program
+from torchsysid.ode.schedule import Schedule
+
+#: (implicit, theta, job, rows to store) -> (out, status)
+Attempt = Callable[[bool, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+# Words of the CPU target alone.
+count_from: Callable[[int], Lanes]
+read_layout: Callable[[Array], Layout]
+read_settings: Callable[[Array], Settings]
+
+
+def with_switch(attempt: Attempt, algebraic: bool, theta: Tensor, job: Tensor) -> tuple[Tensor, Tensor]:
+    """Solve explicitly, then the lanes that turned out stiff again, packed together, implicitly."""
+    out, status = attempt(algebraic, theta, job)
+    if not algebraic and status.any():
+        stiff = (status == STIFF).nonzero()[:, 0]
+        if len(stiff):
+            out[stiff], status[stiff] = attempt(True, theta[stiff], job[stiff])
+    return out, status
+
+
+def launch(
+    program: Program,
+    constants: Tensor,
+    theta: Tensor,
+    job: Tensor,
+    schedule: Schedule,
+    settings: Settings,
+    rows: int,
+) -> tuple[Tensor, Tensor]:
+    """Solve lane i for ``theta[i]`` and job ``job[i]``, with room for ``rows`` rows if the program stores them.
+
+    Returns the flat output of each lane, and its status as a float.
+    """
+    m, count = program.layout, len(theta)
+    width = m.sums or rows * m.values * (1 + m.directions)
+    out = theta.new_empty(count, width) if m.sums else theta.new_zeros(count, width)
+    status = theta.new_empty(count)
+    tensors = (theta.contiguous(), job.double(), schedule.jobs, schedule.rows, schedule.segments, out, status)
+    if count and theta.is_cuda:
+        from torchsysid.ode.cuda import launch_on_cuda
+
+        launch_on_cuda(program, constants, tensors, settings)
+    elif count:
+        _launch_on_cpu(program, constants, tensors, settings, schedule.stops)
+    return out, status
+
+
+def _launch_on_cpu(
+    program: Program, constants: Tensor, tensors: tuple[Tensor, ...], settings: Settings, stops: int
+) -> None:
+    if "cpu" not in program.compiled:
+        with lock:
+            program.compiled["cpu"] = (
+                Routines(program.routines()),
+                array.array("q", program.layout),
+                _kernel(program.implicit),
+            )
+    routines, layout, kernel = program.compiled["cpu"]
+    m, (count, width) = program.layout, tensors[-2].shape
+    numbers = array.array("d", settings)
+    arguments = (
+        count,
+        layout.buffer_info()[0],
+        numbers.buffer_info()[0],
+        routines.address,
+        constants.data_ptr(),
+    )
+    arguments += (*[tensor.data_ptr() for tensor in tensors], width)
+
+    def task(first: int, stop: int, flag: int) -> None:
+        w = workspace(m.length)
+        kernel(first, stop, flag, w.ctypes.data, *arguments)
+
+    blocks = -(-count // WIDTH)
+    step = blocks * 2e-8 * (4 + m.size) * (2 + m.n / 2 if program.implicit else 1)
+    threads.run(task, blocks, step * (40 + stops), step * (settings.steps + settings.steps_per_stop * stops))
+
+
+def _blocks(
+    first: int,
+    stop: int,
+    flag: Array,
+    w: Workspace,
+    count: int,
+    layout: Array,
+    settings: Array,
+    model: Array,
+    c: Array,
+    theta: Array,
+    job: Array,
+    jobs: Array,
+    rows: Array,
+    segments: Array,
+    out: Array,
+    status: Array,
+    out_width: int,
+) -> None:
+    m, s = read_layout(layout), read_settings(settings)  # noqa: F821
+    tables = Tables(theta, job, jobs, rows, segments, out, status, out_width, flag)
+    for block in range(first, stop):
+        lane = count_from(block * WIDTH)  # noqa: F821
+        integrate(m, s, model, w, c, tables, smaller(lane, count - 1), lane < count)
+
+
+@cache
+def _kernel(implicit: bool) -> Any:
+    def words() -> dict[str, Any]:
+        from torchsysid.compiler.simd import reader
+
+        return {"IMPLICIT": implicit, "read_layout": reader(Layout), "read_settings": reader(Settings)}
+
+    kinds = "int int ints lanes int ints floats ints floats " + "floats " * 7 + "int"
+    return load_kernel(_blocks, kinds, words, f"implicit={implicit}")

@@ -1,0 +1,163 @@
+"""Generate the routines that the kernel calls, from the graph of a model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torchsysid.compiler.derivatives import gradient
+from torchsysid.compiler.graph import ONE, ZERO, Node, const, ordered, substitute, total, var, variables
+from torchsysid.compiler.routine import Block, Place, Routine, stores
+from torchsysid.ode.kernel.layout import Layout
+from torchsysid.ode.switches import has_moving_jump, time_ahead
+
+
+@dataclass(eq=False)
+class Equations:
+    """A model as nodes. They read the arrays ``x``, ``p``, ``segment``, the time ``t`` since the start, the
+    start ``origin``, and arrays of constants."""
+
+    start: Sequence[Node]
+    rates: Sequence[Node]
+    parameters: int
+    segment_width: int = 1
+    algebraic: Sequence[int] = ()
+    doses: Sequence[tuple[int, Node]] = ()  # a state, and what a new segment adds to it
+
+    @cached_property
+    def ahead(self) -> Node:
+        return time_ahead(self.rates)
+
+    @cached_property
+    def jumps(self) -> bool:
+        """Whether sensitivities would be wrong."""
+        return has_moving_jump(self.rates)
+
+
+class Readout(NamedTuple):
+    """What the kernel computes at each row, from the arrays of the equations and from ``row``.
+
+    If rows are not stored, the first value is summed, and the outer products of the others' gradients.
+    ``scales`` multiply the gradients of the values.
+    """
+
+    values: Sequence[Node]
+    store: bool
+    row_width: int
+    scales: Sequence[Node] | None = None
+
+
+@dataclass(eq=False)
+class Program:
+    """The routines for one use of a model.
+
+    Args:
+        constants: the name of each array of constants -> where it starts in ``c``.
+        directions: for how many of the first parameters sensitivities are carried.
+    """
+
+    equations: Equations
+    readout: Readout
+    constants: Mapping[str, int]
+    directions: int
+    implicit: bool
+    compiled: dict[str, Any] = field(default_factory=dict)  # by the type of device
+
+    @cached_property
+    def layout(self) -> Layout:
+        equations = self.equations
+        return Layout.plan(
+            n=len(equations.rates),
+            directions=self.directions,
+            parameters=equations.parameters,
+            segment_width=equations.segment_width,
+            row_width=self.readout.row_width,
+            values=len(self.readout.values),
+            store=self.readout.store,
+            implicit=self.implicit,
+            algebraic=bool(equations.algebraic),
+            breaks=equations.ahead is not const(math.inf),
+            timed=var("origin") in ordered(equations.rates),
+        )
+
+    def routines(self) -> list[Routine]:
+        """In the order of their numbers in ``kernel.layout``."""
+        m, equations = self.layout, self.equations
+        places = {name: Place(start, shared=True) for name, start in self.constants.items()}
+        for name in ("origin", "gate", "ahead", "p", "segment", "row", "mass", "drift", "along", "jacobian"):
+            places[name] = Place(getattr(m, name))
+        at_stage = places | {"t": Place(m.t), "x": Place(m.y), "dx": Place(m.y + m.n, m.n)}
+        at_base = places | {"t": Place(m.base_time), "x": Place(m.x), "dx": Place(m.x + m.n, m.n)}
+
+        start = self._with_sensitivities(equations.start, at_stage)
+        mass = Block(stores("mass", [ZERO if i in equations.algebraic else ONE for i in range(m.n)]))
+        dosed = {i: total(amount for j, amount in equations.doses if j == i) for i, _ in equations.doses}
+        routines = [
+            start._replace(blocks=[*start.blocks, mass]),
+            self._with_sensitivities(equations.rates, at_stage),
+            self._with_sensitivities(self.readout.values, at_stage, m.out, self.readout.scales),
+            Routine(
+                [Block([("x", i, var("x", i) + var("gate") * amount) for i, amount in dosed.items()])],
+                at_base,
+            ),
+            Routine([Block(stores("ahead", [equations.ahead]))], at_stage),
+        ]
+        return routines + self._second_order(at_base) if self.implicit else routines
+
+    def _second_order(self, places: dict[str, Place]) -> list[Routine]:
+        n = self.layout.n
+        columns = {variable: j for j, variable in enumerate([*variables("x", n), var("t")])}
+        slopes = [gradient(rate, ("x", "t")) for rate in self.equations.rates]
+        entries = [
+            ("jacobian", i * n + columns[variable], slope) if columns[variable] < n else ("drift", i, slope)
+            for i, row in enumerate(slopes)
+            for variable, slope in row.items()
+        ]
+        products = [total(slope * var("along", columns[v]) for v, slope in row.items()) for row in slopes]
+        curvature = self._with_sensitivities(products if self.directions else [], places)
+        return [Routine([Block(entries)], places), curvature._replace(blocks=curvature.blocks[1:])]
+
+    def _with_sensitivities(
+        self,
+        values: Sequence[Node],
+        places: dict[str, Place],
+        to: int | None = None,
+        scales: Sequence[Node] | None = None,
+    ) -> Routine:
+        """Stores ``values`` at ``to`` (by default at the caller's offset), then their sensitivities.
+
+        Partial derivatives are computed once. A loop applies those for the states to each direction, and
+        those for the parameters are added after it.
+        """
+        count, offset, moves = len(values), to or 0, to is None
+        places = places | {"out": Place(offset, moves=moves), "dout": Place(offset + count, count, moves)}
+        blocks = [Block(stores("out", values))]
+        if self.directions:
+            through_states, direct = [], []
+            for i, (value, scale) in enumerate(zip(values, scales or [ONE] * count, strict=True)):
+                slopes = [(*v.value, scale * slope) for v, slope in gradient(value, ("x", "p")).items()]
+                through_states.append(total(slope * var("dx", j) for name, j, slope in slopes if name == "x"))
+                direct += [
+                    ((1 + j) * count + i, slope)
+                    for name, j, slope in slopes
+                    if name == "p" and j < self.directions
+                ]
+            blocks.append(Block(stores("dout", through_states), self.directions))
+            blocks.append(Block([("out", k, var("out", k) + slope) for k, slope in direct]))
+        return Routine(blocks, places)
+
+
+def at_time(nodes: Sequence[Node], absolute: Node, elapsed: Node, degrees: Sequence[int]) -> list[Node]:
+    """Traced nodes with their time ``t`` and their inputs ``u`` put in the kernel's terms."""
+    replacements = {var("t"): absolute}
+    column, since = 1, elapsed - var("segment")
+    for number, degree in enumerate(degrees):
+        value = var("segment", column + degree)
+        for power in reversed(range(degree)):
+            value = value * since + var("segment", column + power)
+        replacements[var("u", number)] = value
+        column += degree + 1
+    return substitute(nodes, replacements)

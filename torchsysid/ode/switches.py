@@ -1,0 +1,64 @@
+"""Find where a derivative's graph switches: at times that can be foreseen, and at levels that cannot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from torchsysid.compiler.derivatives import derivative
+from torchsysid.compiler.graph import ZERO, Node, apply, blend, const, equal, ordered, sources, var
+
+
+def _edges(node: Node) -> list[Node]:
+    """Expressions whose zeros are the points at which ``node`` jumps or has a kink."""
+    if node.op in ("lt", "le", "min", "max"):
+        return [node.args[0] - node.args[1]]
+    if node.op == "abs":
+        return [node.args[0]]
+    if node.op in ("floor", "round"):
+        below = node if node.op == "floor" else node - 0.5
+        return [node.args[0] - below, node.args[0] - (below + 1)]
+    return []
+
+
+def time_ahead(rates: Sequence[Node]) -> Node:
+    """How far from the time ``t`` the next switch that depends on no state may lie. Infinite if there is none.
+
+    It is exact where the switching expression is linear in time, and otherwise cautious: the solver stops
+    there and asks again.
+    """
+    edges = [edge for node in ordered(rates) for edge in _edges(node)]
+    names = sources(edges)
+    timed = dict.fromkeys(edge for edge in edges if "t" in names[edge] and "x" not in names[edge])
+    return reduce(_sooner, map(_until_zero, timed), const(math.inf))
+
+
+def _sooner(a: Node, b: Node) -> Node:
+    return blend(b < a, b, a)
+
+
+def _until_zero(edge: Node) -> Node:
+    slope = derivative(edge, var("t"))
+    second = derivative(slope, var("t"))
+    leaving = blend(edge < 0, -slope, slope)
+    if second is ZERO:
+        closing = -leaving
+    else:
+        # The worst parabola. The third derivative stands in for the second at an inflection.
+        bend = apply("max", abs(second), apply("sqrt", abs(slope * derivative(second, var("t")))))
+        root = apply("sqrt", slope * slope + 2 * bend * abs(edge))
+        closing = blend(leaving > 0, bend * abs(edge) / (root + leaving), 0.5 * (root - leaving))
+    return blend((closing > 0) & ~equal(edge, 0), abs(edge) / closing, math.inf)
+
+
+def has_moving_jump(rates: Sequence[Node]) -> bool:
+    """Whether the derivative can jump at a moment that depends on the parameters.
+
+    Sensitivity equations miss such a jump, so gradients must then come from differences.
+    """
+    names = sources(rates)
+    steps = [node for node in names if node.op in ("floor", "round")]
+    conditions = ordered(node.args[0] for node in names if node.op == "select")
+    steps += [node for node in conditions if node.op in ("lt", "le")]
+    return any("x" in names[node] or {"t", "p"} <= names[node] for node in steps)

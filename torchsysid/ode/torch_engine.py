@@ -1,0 +1,116 @@
+"""The torch engine: torchdiffeq where it can, and the kernel's steppers uncompiled where it cannot."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsysid.core.box import Box
+from torchsysid.ode.diffeq import solve_with_torchdiffeq
+from torchsysid.ode.eager import EagerSystem
+from torchsysid.ode.engine import Engine, Work, flag_unless_finite
+from torchsysid.ode.kernel.layout import STIFF
+from torchsysid.ode.launch import with_switch
+from torchsysid.ode.system import System
+from torchsysid.ode.uncompiled import solve_uncompiled
+
+#: Experiments in one batch. It is solved at the times of them all.
+TOGETHER = 32
+#: Beyond this many parameters, differences cost too much to be used for the sake of a possible jump.
+MANY = 200
+
+
+class TorchEngine(Engine):
+    name = "torch"
+
+    def __init__(self, system: System, probe: Work) -> None:
+        """Calls the model once for the lane of ``probe``, so that its faults show before any long work."""
+        super().__init__(system)
+        self.eager = eager = EagerSystem(system)
+        self.uncompiled = False  # whether some lane has left torchdiffeq, and autograd with it
+        with torch.no_grad():
+            theta, zero = probe.theta.expand(2, -1), probe.theta.new_zeros(2)
+            row, segment = probe.schedule.rows[:1].expand(2, -1), probe.schedule.segments[:1].expand(2, -1)
+            x, origin = eager.initial(theta, segment), row[:, 1] - row[:, 0]
+            eager.rate(theta, origin, zero, x, segment)
+            eager.ahead(theta, origin, zero, x, segment, zero + 1)
+            self.width = eager.row_values(theta, row, x, segment).shape[1]
+
+    @property
+    def slowness(self) -> int:
+        return 2 if self.eager.looping else 1
+
+    def rows(self, work: Work) -> tuple[Tensor, Tensor]:
+        rows = work.longest()
+        values, status = (
+            work.theta.new_zeros(len(work.theta), rows, self.width),
+            work.theta.new_zeros(len(work.theta)),
+        )
+        job = work.job.cpu().numpy()
+        groups = np.unique(job, return_inverse=True)[1] // TOGETHER
+        groups[work.schedule.counts[job] == 0] = -1
+        for group in range(groups.max(initial=-1) + 1):
+            lanes = torch.from_numpy(np.flatnonzero(groups == group)).to(work.job.device)
+            if len(lanes):
+                values[lanes], status[lanes] = self._rows(work[lanes], rows)
+        measured = work.schedule.rows.shape[1] > 2
+        return values, flag_unless_finite(values[..., 0].sum(1), status) if measured else status
+
+    def _rows(self, work: Work, rows: int) -> tuple[Tensor, Tensor]:
+        states, status = self._states(work, rows)
+        schedule, job = work.schedule, work.job.cpu().numpy()
+        positions, real = schedule.row_grid(job, rows)
+        times, segments = schedule.rows[:, 0].cpu().numpy()[positions], np.empty_like(positions)
+        for number in np.unique(job):
+            segments[job == number] = schedule.segments_at(number, times[job == number])
+        lane, column = map(torch.from_numpy, np.nonzero(real & (status == 0).cpu().numpy()[:, None]))
+        values = states.new_zeros(len(job), rows, self.width)
+        if len(lane):
+            row, segment = (torch.from_numpy(index)[lane, column] for index in (positions, segments))
+            parts = (work.theta[lane], schedule.rows[row], states[lane, column], schedule.segments[segment])
+            values[lane, column] = self.eager.row_values(*parts)
+        return values, status
+
+    def _states(self, work: Work, rows: int) -> tuple[Tensor, Tensor]:
+        def attempt(implicit: bool, theta: Tensor, job: Tensor) -> tuple[Tensor, Tensor]:
+            self.uncompiled = True
+            return solve_uncompiled(self.eager, work._replace(theta=theta, job=job), rows, implicit)
+
+        if self.system.declared.algebraic:
+            return attempt(True, work.theta, work.job)
+        states, status = solve_with_torchdiffeq(self.eager, work, rows)
+        dropped = (status == STIFF).nonzero()[:, 0]
+        if len(dropped):
+            states[dropped], status[dropped] = with_switch(
+                attempt, False, work.theta[dropped], work.job[dropped]
+            )
+        return states, status
+
+    def losses(self, work: Work) -> tuple[Tensor, Tensor]:
+        together = min(len(work.schedule.jobs), TOGETHER)
+        parts = [self.rows(part) for part in work.parts(self.width + together * self.system.n)]
+        return torch.cat([values[..., 0].sum(1) for values, _ in parts]), torch.cat(
+            [status for _, status in parts]
+        )
+
+    def gradient(self, work: Work, box: Box) -> Tensor:
+        """By autograd where it sees everything, and otherwise by differences."""
+        size = self.system.free.directions
+        self.uncompiled = bool(self.system.declared.algebraic)
+        if self._autograd_sees_all():
+            with torch.enable_grad():
+                theta = work.theta.detach().requires_grad_()
+                # Under vmap no tensor shows whether it needs a gradient, so one lane first runs alone.
+                lanes = [slice(0, 1), slice(1, None)][: len(theta)]
+                loss, status = map(
+                    torch.cat, zip(*(self.losses(work._replace(theta=theta)[k]) for k in lanes), strict=True)
+                )
+                slopes = torch.autograd.grad(loss.sum() + 0 * theta.sum(), theta)[0][:, :size]
+            if self._autograd_sees_all() and slopes.isfinite().all():
+                return slopes.masked_fill(status[:, None] != 0, torch.nan)
+        return super().gradient(work, box)
+
+    def _autograd_sees_all(self) -> bool:
+        jumps = self.eager.jumps and self.system.free.directions <= MANY
+        return not (self.uncompiled or self.eager.escaped or jumps)
