@@ -6,5 +6,6 @@ from torchsysid.data import Data, read_csv
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.simulation import simulate
 from torchsysid.models.ode import ODE
+from torchsysid.models.state_space import StateSpace
 
-__all__ = ["ODE", "Problem", "simulate", "Data", "Parameter", "datasets", "optim", "read_csv"]
+__all__ = ["ODE", "StateSpace", "Problem", "simulate", "Data", "Parameter", "datasets", "optim", "read_csv"]

@@ -1,0 +1,120 @@
+"""The likelihood of a state-space model, from whichever engine can take it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsysid.core.free import FreeParameters
+from torchsysid.data import Data
+from torchsysid.filtering import eager
+from torchsysid.filtering.runs import LIKELIHOOD, Request, Runs
+from torchsysid.filtering.series import Series
+from torchsysid.filtering.step import Step
+from torchsysid.models.state_space import Declaration, StateSpace
+
+
+class FilterLikelihood:
+    """Estimates the negative log-likelihood with particle filters.
+
+    Every filter has noise of its own, from ``stream``. So a seed fixes the whole sequence of results, with
+    any number of threads. ``particles`` and ``resample_below`` may be changed between calls.
+    """
+
+    def __init__(
+        self,
+        model: StateSpace,
+        data: Data,
+        free: FreeParameters,
+        *,
+        engine: str = "auto",
+        particles: int = 1000,
+        seed: int | None = None,
+        resample_below: float = 0.5,
+    ) -> None:
+        if engine not in ("auto", "compiled", "torch"):
+            raise ValueError(f"engine must be 'auto', 'compiled' or 'torch', not {engine!r}")
+        self.model, self.free, self.particles, self.resample_below = model, free, particles, resample_below
+        self.series = Series(Declaration.of(model), data, free.device)
+        self.stream = np.random.default_rng(None if seed is None else seed % 2**64)
+        self._asked = engine
+        self._last: tuple[np.ndarray, Tensor, str] | None = None
+        self._check_settings()
+
+    @property
+    def engine(self) -> str:
+        """``"compiled"`` or ``"torch"``, for the model as it is now."""
+        return "torch"
+
+    def losses(self, theta: Tensor, experiments: Tensor | None = None, seeds: Tensor | None = None) -> Tensor:
+        """``[P, n]`` physical values -> ``[P]``, over the experiments of these numbers or else over all.
+
+        With ``seeds``, ``[P]``, each candidate's noise comes from its own seed alone.
+        """
+        return -self.run(self.request(theta, experiments, seeds))[1].log_likelihood.sum(1)
+
+    def request(
+        self,
+        theta: Tensor,
+        experiments: Tensor | None = None,
+        seeds: Tensor | None = None,
+        keep: int = LIKELIHOOD,
+    ) -> Request:
+        """The filters for ``losses``."""
+        self._check_settings()
+        chosen = torch.arange(len(self.free.index)) if experiments is None else experiments.cpu()
+        local = self.free.local(theta.detach().to(self.free.device, torch.float64), chosen)
+        local = local.reshape(len(theta), len(chosen), local.shape[1])
+        if seeds is None:
+            keys = self.stream.integers(2**63, size=local.shape[:2])
+        else:
+            streams = [np.random.default_rng(seed % 2**64) for seed in torch.as_tensor(seeds).tolist()]
+            keys = np.array([s.integers(2**63, size=len(self.free.index))[chosen.numpy()] for s in streams])
+        settings = int(self.particles), float(self.resample_below), keep, seeds is not None
+        return Request(local, chosen.numpy(), keys.reshape(local.shape[:2]), *settings)
+
+    def run(self, request: Request) -> tuple[Step, Runs]:
+        """Run the filters. The same request gives the same results."""
+        declared = Declaration.of(self.model)
+        if declared != self.series.declared:
+            self.series = Series(declared, self.series.data, self.free.device)
+        step = Step(self.model, self.free, self.series)
+        runs = eager.run(step, self.series, request)
+        self._last = request.experiments, runs.failed_at, step.rejection
+        return step, runs
+
+    def why_failed(self) -> str:
+        """Where the first filter that failed in the last call did so, or nothing if none did."""
+        if self._last is None or not (failed := (self._last[1] >= 0).nonzero()).numel():
+            return ""
+        candidate, e = failed[0].tolist()
+        experiment, t = int(self._last[0][e]), int(self._last[1][candidate, e])
+        row = self.series.offsets[experiment] + t
+        partly = not self.series.complete[row] and not self.series.empty[row]
+        return (
+            f"the weights of all particles vanished at {self.series.locate(experiment, t)}: the measurement "
+            "is impossible for every particle, a distribution has an argument out of its range, or a state "
+            "or density is not finite"
+            + ". Of the joint distributions, only a normal one can take a row that is partly missing" * partly
+            + f". The model raised {self._last[2]}" * bool(self._last[2])
+        )
+
+    def _check_settings(self) -> None:
+        count: Any = self.particles
+        if (
+            isinstance(count, bool)
+            or not isinstance(count, numbers.Real)
+            or not 1 <= count < math.inf
+            or count % 1
+        ):
+            raise ValueError(f"particles must be a positive whole number, not {count!r}")
+        if not isinstance(self.resample_below, numbers.Real) or not 0 <= self.resample_below <= 1:
+            raise ValueError(
+                "resample_below is a share of the particles, from 0 (never resample) to 1 (always), "
+                f"not {self.resample_below!r}"
+            )
