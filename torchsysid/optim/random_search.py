@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchsysid.optim.base import BoxOptimizer, Run
+from torchsysid.optim.base import BoxOptimizer, Run, count
 from torchsysid.optim.classic import classic_step
 from torchsysid.optim.objective import Objective
 from torchsysid.optim.search import Search
@@ -71,12 +70,12 @@ class AdaptiveRandomSearch(BoxOptimizer):
             scale=scale,
             seed=seed,
             distributed=distributed,
-            directions=_count("directions", directions, 2),
+            directions=count("directions", directions, 2),
             restart=bool(restart),
             classic=bool(classic),
             expansion=float(expansion),
             contraction=float(contraction),
-            patience=_count("patience", patience, 1),
+            patience=count("patience", patience),
             min_lr=float(min_lr),
         )
 
@@ -124,9 +123,3 @@ class AdaptiveRandomSearch(BoxOptimizer):
         if losses[best] < record:
             run.update(points=points[best][None], losses=losses[best][None])
             objective.estimate = points[best]
-
-
-def _count(name: str, value: int | None, least: int) -> int | None:
-    if value is not None and operator.index(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return None if value is None else int(value)

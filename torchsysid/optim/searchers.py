@@ -11,6 +11,8 @@ import torch
 from torchsysid.optim.fold import MARGIN, Fold
 from torchsysid.optim.ranking import extent, scaled, stretch, unit_shape
 
+FEW_ENTRIES = 10
+
 
 @dataclass
 class State:
@@ -92,8 +94,10 @@ class Searchers:
             return
         state, fold = self.state, self.fold
         centre = state.centre[who] = fold.inverse(points[who])
-        # A point close to a bound has a small scale of its own.
+        # A point close to a bound has a small scale of its own, but many entries are slow to unlearn that.
         room = np.minimum(centre - fold.lower, fold.upper - centre) + MARGIN
+        if points.shape[1] > FEW_ENTRIES:
+            room[:] = np.inf
         size = np.minimum(1 / 3, np.maximum(room / 2, 1e-3) / self.stride)
         state.shape[who] = scaled(unit_shape(points.shape[1])[None], size)
         state.path[who], state.lowest[who], state.stalled[who], state.misfits[who] = 0, np.inf, 0, 0
