@@ -17,19 +17,20 @@ SILVERBOX = REAL["silverbox"]
 
 
 def diffrax_loss(data, solver, substeps):
-    """Equal steps that land on every row, which is faster than a controller on this record."""
+    """A fixed number of steps in each row: no controller to pay for, and no step across a knot."""
     t, y = data.times, data.column("y")
     spline, period = jnp.array(CubicSpline(t, data.column("u")).c.T), t[-1] / (len(t) - 1)
+    knots = jnp.array(t)  # evenly spaced but for rounding, so a division finds the row
 
     def slope(time, x, p):
         row = jnp.minimum((time / period).astype(int), len(spline) - 1)
-        c, since = spline[row], time - row * period
+        c, since = spline[row], time - knots[row]
         u = ((c[0] * since + c[1]) * since + c[2]) * since + c[3]
         return jnp.stack([x[1], p["b"] * (u - p["u0"]) - p["c"] * x[1] - p["a"] * x[0] - p["k3"] * x[0] ** 3])
 
     @jax.jit
     def loss(p):
-        steps = diffrax.StepTo(np.linspace(0, t[-1], (len(t) - 1) * substeps + 1))
+        steps = diffrax.StepTo(np.interp(np.arange((len(t) - 1) * substeps + 1) / substeps, range(len(t)), t))
         x = diffrax.diffeqsolve(
             *(diffrax.ODETerm(slope), solver, 0, t[-1], None, jnp.zeros(2), p),
             saveat=diffrax.SaveAt(t0=True, steps=substeps),
