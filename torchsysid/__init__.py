@@ -3,9 +3,23 @@
 from torchsysid import datasets, optim
 from torchsysid.core.parameter import Parameter
 from torchsysid.data import Data, read_csv
+from torchsysid.estimation.fitting import fit
 from torchsysid.estimation.problem import Problem
+from torchsysid.estimation.result import Result
 from torchsysid.estimation.simulation import simulate
 from torchsysid.models.ode import ODE
 from torchsysid.models.state_space import StateSpace
 
-__all__ = ["ODE", "StateSpace", "Problem", "simulate", "Data", "Parameter", "datasets", "optim", "read_csv"]
+__all__ = [
+    "ODE",
+    "Data",
+    "Parameter",
+    "Problem",
+    "Result",
+    "StateSpace",
+    "datasets",
+    "fit",
+    "optim",
+    "read_csv",
+    "simulate",
+]

@@ -90,7 +90,7 @@ def retarget(function: Function, words: Mapping[str, Any], compile_one: Callable
                 value = scope.get(name)
                 if name in words:
                     scope[name] = words[name]
-                elif isinstance(value, types.FunctionType) and value.__module__.startswith("torchsysid"):
+                elif isinstance(value, types.FunctionType) and _is_kernel(value.__module__):
                     scope[name] = visit(value)
             copy = types.FunctionType(
                 source.__code__, scope, source.__name__, source.__defaults__, source.__closure__
@@ -99,3 +99,7 @@ def retarget(function: Function, words: Mapping[str, Any], compile_one: Callable
         return done[source]
 
     return visit(function)
+
+
+def _is_kernel(module: str) -> bool:
+    return module.startswith("torchsysid") and module != __name__

@@ -78,6 +78,11 @@ class FreeParameters:
         """The search box of the whole vector."""
         return Box.of(self.tensors)
 
+    @cached_property
+    def local_box(self) -> Box:
+        """The search box of the free local entries. Open entries take their unit from their first values."""
+        return self.box()[self.index[0, : self.directions]]
+
     def check(self) -> None:
         """Raise unless there is something to estimate and it lies inside its bounds."""
         if not self.size:

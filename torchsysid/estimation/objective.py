@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numbers
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,25 @@ from torchsysid.ode.schedule import Schedule
 
 #: The most lanes, and the most of their parameters, in one call of an engine.
 LANES, ENTRIES = 2**20, 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some experiments, or some measured rows of the only one, by their sorted positions."""
+
+    positions: np.ndarray
+    of_rows: bool
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+def shuffled(count: int, size: int, of_rows: bool, rng: np.random.Generator) -> list[Batch]:
+    """Batches of ``size`` that together hold each of ``count`` rows or experiments once."""
+    if not isinstance(size, numbers.Integral) or size < 1:
+        raise ValueError(f"the batch size must be a whole number of at least 1, not {size!r}")
+    order = rng.permutation(count)
+    return [Batch(np.sort(order[first : first + size]), of_rows) for first in range(0, count, size)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +56,29 @@ class Objective:
     def free(self) -> FreeParameters:
         return self.engine.system.free
 
-    @cached_property
+    @property
     def local_box(self) -> Box:
         """The box of the free entries of one experiment."""
-        return self.free.box()[self.free.index[0, : self.free.directions]]
+        return self.free.local_box
+
+    def changed(self, **changes: Any) -> Objective:
+        """With another ``schedule``, or other ``jobs``, which may be a NumPy array."""
+        if "jobs" in changes:
+            changes["jobs"] = torch.as_tensor(changes["jobs"], device=self.jobs.device)
+        return replace(self, **changes)
+
+    def batches(self, size: int, rng: np.random.Generator) -> list[Batch]:
+        """One shuffled pass: over the experiments where there are several, and otherwise over the rows."""
+        of_rows = len(self.schedule.jobs) == 1
+        return shuffled(len(self.schedule.source if of_rows else self.schedule.jobs), size, of_rows, rng)
+
+    def on(self, batch: Batch | None) -> Objective:
+        """The objective on one batch."""
+        if batch is None:
+            return self
+        if batch.of_rows:
+            return self.changed(schedule=self.schedule.only_rows(batch.positions))
+        return self.changed(jobs=batch.positions)
 
     def loosened(self, rtol: float, steps: float) -> Objective:
         """With a tolerance no tighter than ``rtol``, and a budget of no more than ``steps``."""

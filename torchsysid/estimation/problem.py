@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from torchsysid.core.box import flatten
 from torchsysid.core.free import FreeParameters
 from torchsysid.data.table import Data
-from torchsysid.estimation.objective import Objective
+from torchsysid.estimation.objective import Batch, Objective, shuffled
 from torchsysid.models.base import Model
 from torchsysid.models.ode import ODE, Declaration
 from torchsysid.ode.solver import MAX_STEPS, RTOL, Solver, settings_for
@@ -23,17 +22,6 @@ if TYPE_CHECKING:
     from torchsysid.filtering.likelihood import FilterLikelihood
 
 ENGINES = ("auto", "compiled", "torch")
-
-
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """Some experiments, or some measured rows of the only one, by their sorted positions."""
-
-    positions: np.ndarray
-    of_rows: bool
-
-    def __len__(self) -> int:
-        return len(self.positions)
 
 
 def check_arguments(model: Any, data: Any, engine: str) -> None:
@@ -138,7 +126,7 @@ class Problem:
         """The loss of an ODE model as it is now, for many calls that need not look at the model again."""
         solver: Solver = self._current()[1]
         objective = Objective(solver.engine(), solver.schedule, solver.settings, solver.schedule.numbers)
-        return restricted(objective, batch)
+        return objective if batch is None else objective.on(_checked(batch))
 
     def loss(self, batch: Batch | None = None) -> Tensor:
         """The loss at the model's parameters, infinite if it fails there. An ODE's has a gradient."""
@@ -166,30 +154,18 @@ class Problem:
 
     def batches(self, size: int) -> list[Batch]:
         """One shuffled pass: over the experiments where there are several, and otherwise over the rows."""
-        if not isinstance(size, numbers.Integral) or size < 1:
-            raise ValueError(f"the batch size must be a whole number of at least 1, not {size!r}")
-        count = len(self.data.experiments)
-        of_rows = count == 1
-        if of_rows and not isinstance(self.model, ODE):
+        if isinstance(self.model, ODE):
+            return self.objective().batches(size, self._shuffler)
+        if len(self.data.experiments) == 1:
             raise ValueError(
                 "a single StateSpace series cannot be split into batches, because each row's likelihood depends "
                 "on all the rows before it. Use the whole data, or several experiments"
             )
-        order = self._shuffler.permutation(len(self._current()[1].schedule.source) if of_rows else count)
-        return [Batch(np.sort(order[first : first + size]), of_rows) for first in range(0, len(order), size)]
+        return shuffled(len(self.data.experiments), size, False, self._shuffler)
 
     def closure(self, batch: Batch | None = None) -> Closure:
         """A closure for any ``torch.optim`` optimizer. It zeroes the gradients and calls ``backward()``."""
         return Closure(self, batch)
-
-
-def restricted(objective: Objective, batch: Batch | None) -> Objective:
-    """The objective on one batch."""
-    if batch is None:
-        return objective
-    if _checked(batch).of_rows:
-        return replace(objective, schedule=objective.schedule.only_rows(batch.positions))
-    return replace(objective, jobs=torch.from_numpy(batch.positions).to(objective.jobs.device))
 
 
 def _checked(batch: Any) -> Batch:

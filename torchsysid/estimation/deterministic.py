@@ -1,0 +1,59 @@
+"""The methods ``"auto"`` and ``"local"`` for ODE and DAE models."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from torchsysid.estimation.attempt import Attempt, agreeing
+from torchsysid.estimation.marquardt import Descent, descend
+from torchsysid.estimation.monitor import Finding, Monitor
+from torchsysid.estimation.objective import Objective
+from torchsysid.estimation.surface import Surface
+
+MAX_ATTEMPTS = 8
+
+
+def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: int | None) -> Finding:
+    """Attempts until enough starts agree on the best loss, then a precise local fit from the best ends."""
+    surface = Surface(objective, monitor, complete=True)
+    own, budget = surface.point_of(objective.free.values()[None])[0], monitor.remaining
+    attempts: list[Descent] = []
+    for number in range(MAX_ATTEMPTS):
+        spent = monitor.evaluations
+        attempts.append(Attempt(surface, own, seed, number, batch_size, budget).run())
+        if _settled(surface, attempts) or monitor.remaining < 1.5 * (monitor.evaluations - spent):
+            break
+    ends = Descent.joined(attempts)
+    if not np.isfinite(ends.losses).any():
+        return _finish(surface, own[None])
+    agreed = agreeing(surface, ends.losses)
+    finding = _finish(
+        surface,
+        ends.best(min(int(agreed.sum()), 1 if len(own) > 1 or objective.engine.slowness else 4)).points,
+        1e-6,
+    )
+    return finding._replace(ends=tuple(np.sort(ends.losses).tolist()), agreed=int(agreed.sum()))
+
+
+def _settled(surface: Surface, attempts: list[Descent]) -> bool:
+    """Whether a further attempt is unlikely to do better."""
+    agreed = agreeing(surface, np.concatenate([attempt.losses for attempt in attempts]))
+    found_it = agreeing(surface, np.array([attempt.losses.min() for attempt in attempts])).sum()
+    slow = surface.objective.engine.slowness > 0 or surface.objective.free.directions > 30
+    if slow and (agreed.sum() > 1 or len(attempts) > 1) and agreed.any():
+        return True
+    return bool((agreed.mean() > 0.4 and agreed.sum() >= 8) or found_it >= (2 if agreed.mean() > 0.15 else 3))
+
+
+def fit_locally(objective: Objective, monitor: Monitor) -> Finding:
+    """From the model's own values alone."""
+    surface = Surface(objective, monitor, complete=True)
+    return _finish(surface, surface.point_of(objective.free.values()[None]))
+
+
+def _finish(surface: Surface, starts: np.ndarray, damping: float = 1e-2) -> Finding:
+    end = descend(surface, starts, race=True, damping=damping).best(1)
+    message = "no step can lower the loss further" if end.converged[0] else "the local fit ran out of steps"
+    return Finding(
+        surface.whole_of(end.points)[0], bool(end.converged[0]), message, (float(end.losses[0]),), 1
+    )
