@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from torchsysid.compiler.graph import CONDITIONS, ONE, ZERO, Node, blend, const, equal, ordered, total
 from torchsysid.compiler.ops import OPS
@@ -40,6 +40,21 @@ def pull_back(outputs: Sequence[Node], weights: Sequence[Node], names: Collectio
                 if choice or node in gated:
                     gated.add(arg)
     return gradient
+
+
+def push_forward(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:
+    """The derivative of each output along the direction that ``tangents`` gives for some variables."""
+    moved = dict(tangents)
+    for node in ordered(outputs):
+        if node.op in CONDITIONS or not any(arg in moved for arg in node.args):
+            continue
+        choice, rule = _choice(node), OPS[node.op].partials
+        if choice:
+            moved[node] = blend(choice[0], moved.get(choice[1], ZERO), moved.get(choice[2], ZERO))
+        elif rule:
+            pairs = zip(node.args, rule(node, *node.args), strict=True)
+            moved[node] = total(moved[arg] * partial for arg, partial in pairs if arg in moved)
+    return [moved.get(output, ZERO) for output in outputs]
 
 
 def gradient(output: Node, names: Collection[str]) -> dict[Node, Node]:

@@ -29,9 +29,13 @@ class Unsupported(BaseException):
         super().__init__(f"cannot compile {operation}{where}")
 
 
-def step_aside(reason: object) -> None:
+class TooLarge(Unsupported):
+    """The model has so much arithmetic that torch's own kernels do as well."""
+
+
+def step_aside(reason: object, engine: str = "the torch engine") -> None:
     """Warn, at the user's line, that the torch engine takes over."""
-    message = f"{reason}. The model runs on the torch engine, which is slower"
+    message = f"{reason}. The model runs on {engine}, which is slower"
     warnings.warn(message, NotCompiledWarning, stacklevel=_user_frame()[1])
 
 

@@ -10,26 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchsysid.compiler.elementwise import BITWISE, ELEMENTWISE, Rule, trunc
+from torchsysid.compiler.draws import DRAWS
+from torchsysid.compiler.elementwise import BITWISE, ELEMENTWISE, trunc
 from torchsysid.compiler.errors import Unsupported
 from torchsysid.compiler.graph import ZERO, Node, const, indicator, truth, var
 from torchsysid.compiler.tape import Entry, Indices, Lifted, Literal, View
 from torchsysid.compiler.tensorwise import TENSORWISE, Nodes, broadcast, filled
 
 #: Operators that only move data. Torch runs them itself, on tensors of node numbers.
-_MOVES = frozenset(
+MOVES = frozenset(
     "cat stack index index_select gather take roll flip repeat diag_embed tril triu block_diag constant_pad_nd "
     "index_copy index_fill select_scatter slice_scatter diagonal_scatter select_backward slice_backward "
     "reflection_pad1d replication_pad1d".split()
 )
 _WRITES = frozenset(("index_put", "index_add", "scatter_add"))
 
-#: Random operators: (a function that makes a fresh noise variable of the named array, *operands) -> node.
-#: Applied to each entry of the result, and named as in ``elementwise``.
-DRAWS: dict[str, Rule] = {}
 
-
-def _name(func: Any) -> str:
+def operator_name(func: Any) -> str:
     name: str = func.overloadpacket.__name__.removesuffix("_")
     specific = f"{name}.{func._overloadname}"
     return specific if any(specific in table for table in (ELEMENTWISE, TENSORWISE, DRAWS)) else name
@@ -37,14 +34,14 @@ def _name(func: Any) -> str:
 
 def require(func: Any, values: Sequence[Any], is_traced: Callable[[Any], bool]) -> None:
     """Raise ``Unsupported`` unless this call can be lowered. It runs while the user's line is on the stack."""
-    name = _name(func)
+    name = operator_name(func)
     arguments = dict(zip((argument.name for argument in func._schema.arguments), values, strict=True))
     indices = arguments.get("indices", arguments.get("index"))
     if name == "_local_scalar_dense":
         raise Unsupported("a computed tensor used as a plain number or as an index")
     if is_traced(indices) and not (name == "index_put" and _is_masked_fill(*values)):
         raise Unsupported(f"{name} at computed positions (torch.where can take the place of a mask)")
-    known = any(name in table for table in (ELEMENTWISE, TENSORWISE, DRAWS, _MOVES, _WRITES))
+    known = any(name in table for table in (ELEMENTWISE, TENSORWISE, DRAWS, MOVES, _WRITES))
     if name in BITWISE:
         known = all(value.dtype == torch.bool for value in values if isinstance(value, torch.Tensor))
     if not known or "out" in arguments:
@@ -84,15 +81,15 @@ class Lowering:
             try:
                 values = self._compute(entry, [self._read(operand) for operand in entry.operands])
             except NotImplementedError:
-                raise Unsupported(f"these arguments of {_name(entry.operator)}") from None
+                raise Unsupported(f"these arguments of {operator_name(entry.operator)}") from None
             # Results beyond those that a rule gives are torch's own workspace.
             for view, nodes in zip(
                 entry.results, values if isinstance(values, list) else [values], strict=False
             ):
-                self._write(view, _converted(nodes, view.dtype, _name(entry.operator)))
+                self._write(view, converted(nodes, view.dtype, operator_name(entry.operator)))
 
     def _compute(self, entry: Entry, args: list[Any]) -> Any:
-        name = _name(entry.operator)
+        name = operator_name(entry.operator)
         name = BITWISE.get(name, name)
         if name in DRAWS:
             shaped = filled(entry.results[0].shape, ZERO)
@@ -104,7 +101,7 @@ class Lowering:
             return TENSORWISE[name](
                 *(_unwrapped(arg) if scalar else arg for arg, scalar in zip(args, scalars, strict=True))
             )
-        if name in _MOVES:
+        if name in MOVES:
             return _move(entry.operator, args)
         return _write_at(name, *args)
 
@@ -114,7 +111,7 @@ class Lowering:
 
     def _read(self, operand: Any) -> Any:
         if isinstance(operand, View):
-            return np.asarray(self._storage(operand)[_positions(operand)], dtype=object)
+            return np.asarray(self._storage(operand)[positions(operand)], dtype=object)
         if isinstance(operand, Lifted):
             return self._constants[operand.start : operand.start + math.prod(operand.shape)].reshape(
                 operand.shape
@@ -134,19 +131,19 @@ class Lowering:
             if nodes.size == math.prod(view.shape)
             else np.broadcast_to(nodes, view.shape)
         )
-        self._storage(view)[_positions(view).reshape(-1)] = nodes.reshape(-1)
+        self._storage(view)[positions(view).reshape(-1)] = nodes.reshape(-1)
 
 
 def _unwrapped(value: Any) -> Any:
     return value.item() if isinstance(value, np.ndarray) and not value.ndim else value
 
 
-def _positions(view: View) -> np.ndarray:
+def positions(view: View) -> np.ndarray:
     grid = np.indices(view.shape, sparse=True)
     return np.asarray(view.offset + sum(axis * step for axis, step in zip(grid, view.stride, strict=True)))
 
 
-def _converted(nodes: Any, dtype: torch.dtype, name: str) -> Nodes:
+def converted(nodes: Any, dtype: torch.dtype, name: str) -> Nodes:
     nodes = np.asarray(nodes, dtype=object)
     if dtype == torch.bool:
         return broadcast(lambda node: indicator(truth(node)), nodes)

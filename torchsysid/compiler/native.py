@@ -129,13 +129,15 @@ def _load(code: bytes) -> Any:
 
 @cache
 def _sources(module: str) -> str:
-    """A hash of every file that can shape a kernel: its own folder, and the compiler's words."""
-    here = Path(__file__).parent
+    """A hash of every file that can shape a kernel: its own folder, the ``kernel`` folders on the way
+    to it, and the compiler's words."""
+    here, parts = Path(__file__).parent, module.split(".")[1:-1]
+    folders = [here.parent.joinpath(*parts[: k + 1], "kernel") for k in range(len(parts))]
     files = [
         here / "lanes.py",
         here / "simd.py",
         Path(__file__),
-        *sorted(here.parent.joinpath(*module.split(".")[1:-1]).rglob("*.py")),
+        *sorted(file for folder in (*folders, here.parent.joinpath(*parts)) for file in folder.glob("*.py")),
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchsysid.compiler import lowering
-from torchsysid.compiler.errors import Unsupported
+from torchsysid.compiler.errors import TooLarge, Unsupported
 from torchsysid.compiler.tape import Entry, Indices, Lifted, Literal, View
 
 #: Scalar operations in one tape. Beyond this, torch's own kernels do as well, and compiling takes long.
@@ -52,9 +52,9 @@ def _describe(func: Any) -> _Operator:
 class Recording(TorchDispatchMode):
     """Appends to ``tape`` and ``constants`` while it is active. ``random`` allows random draws."""
 
-    def __init__(self, random: bool) -> None:
+    def __init__(self, random: bool, budget: int = MAX_WORK) -> None:
         super().__init__()
-        self.random = random
+        self.random, self.budget = random, budget
         self.tape: list[Entry] = []
         self.constants: list[float] = []
         self.work = 0
@@ -111,8 +111,8 @@ class Recording(TorchDispatchMode):
             args[-1].shape[-2] if name.endswith("mm") else args[-1].shape[-1] if name.endswith("mv") else 1
         )
         self.work += inner * results[0].numel()
-        if self.work > MAX_WORK:
-            raise Unsupported(f"a model of more than {MAX_WORK:,} scalar operations (reached at {name})")
+        if self.work > self.budget:
+            raise TooLarge(f"a model of more than {self.budget:,} scalar operations (reached at {name})")
 
     def _argument(self, operator: _Operator, name: str, is_data: bool, value: Any, default: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -132,8 +132,9 @@ class Recording(TorchDispatchMode):
         if self.is_traced(tensor):
             return self._new_view(tensor)
         self._refuse_kept(tensor)
-        if tensor.numel() > MAX_WORK or tensor.is_complex():
-            raise Unsupported(f"a constant tensor of dtype {tensor.dtype} and shape {list(tensor.shape)}")
+        if tensor.numel() > self.budget or tensor.is_complex():
+            refusal = Unsupported if tensor.is_complex() else TooLarge
+            raise refusal(f"a constant tensor of dtype {tensor.dtype} and shape {list(tensor.shape)}")
         # The same memory read twice is one constant, so that expressions on it can be shared.
         values = tensor.detach().reshape(-1).tolist()
         key = (tensor.untyped_storage(), tensor.shape, tensor.stride(), tensor.storage_offset())

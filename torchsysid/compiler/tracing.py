@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchsysid.compiler.errors import Unsupported
 from torchsysid.compiler.graph import TRUE, Node, select, truth, var
 from torchsysid.compiler.lowering import Lowering
-from torchsysid.compiler.recording import Recording
+from torchsysid.compiler.recording import MAX_WORK, Recording
 from torchsysid.compiler.replay import Changed, Log, Replay, position_in
 from torchsysid.compiler.tape import Entry
 from torchsysid.compiler.tensorwise import Nodes, broadcast
@@ -56,10 +56,12 @@ class Trace:
     structure: Path
     constants: list[float]
     shapes: list[torch.Size]
+    #: With ``capture``: the first step at which autograd would part from the graph's derivative.
+    cut: Unsupported | None = None
 
-    def lower(self, array: str) -> Lowered:
+    def lower(self, array: str, lowering: Callable[..., Lowering] = Lowering) -> Lowered:
         """The graph. It reads the constants from ``array``, and each input from the array of its name."""
-        lowered = _lower(self.structure, array)
+        lowered = _lower(self.structure, array, lowering)
         assert lowered is not None
         return lowered
 
@@ -76,6 +78,7 @@ class Tracer:
         random: allow random draws. The caller guards torch's generator.
         capture: trace outside tensors that need gradients as the array ``"g"``, one after the other. After
             each call they stand in ``captured``.
+        budget: the most scalar operations in one run.
     """
 
     function: Callable[..., Sequence[Any]]
@@ -85,6 +88,7 @@ class Tracer:
     model: nn.Module | None = None
     random: bool = False
     capture: bool = False
+    budget: int = MAX_WORK
     captured: list[Tensor] = field(default_factory=list)
     _trace: Trace | None = None
     _logs: list[tuple[Log, dict[str, Tensor]]] = field(default_factory=list)
@@ -92,11 +96,17 @@ class Tracer:
     def __call__(self) -> Trace:
         """The function as it is now: the last call's own object if nothing changed. May raise ``Unsupported``."""
         with lock:
-            if self._trace is None or not self._unchanged():
+            if not self.is_current():
                 self._trace = None
                 with torch.inference_mode(False), torch.no_grad():
                     self._trace = self._record()
+            assert self._trace is not None
             return self._trace
+
+    def is_current(self) -> bool:
+        """Whether the last call's trace is known to hold still."""
+        with lock:
+            return self._trace is not None and self._unchanged()
 
     def _outputs(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return [stack_nested(output) for output in self.function(**inputs)]
@@ -147,7 +157,7 @@ class Tracer:
             raise Unsupported("branches that return different shapes")
         if all([run.log.close() for run in runs]):
             self._logs = [(run.log, run.inputs) for run in runs]
-        return Trace(structure, constants, shapes[0])
+        return Trace(structure, constants, shapes[0], next((run.cut for run in runs if run.cut), None))
 
 
 class _Run(Calling):
@@ -155,10 +165,11 @@ class _Run(Calling):
 
     def __init__(self, tracer: Tracer, forced: list[bool]) -> None:
         super().__init__({})
-        self.recording = Recording(tracer.random)
+        self.recording = Recording(tracer.random, tracer.budget)
         self.forced, self.captured, self.capture = forced, tracer.captured, tracer.capture
         self.guards: list[int] = []  # how many constants there were at each
         self.too_many: Unsupported | None = None
+        self.cut: Unsupported | None = None
         self.inputs = {name: example.clone() for name, example in tracer.inputs.items()}
         for name, tensor in self.inputs.items():
             self.recording.add_input(tensor, name)
@@ -168,9 +179,12 @@ class _Run(Calling):
             self.values.update(tracer.stand_ins(parameters))
         self.log = Log(self.inputs.values(), tracer.capture)
         self.log.known.update(self.values)
+        self.seen = len(self.recording.tape)  # how much of the tape came through torch functions
         with self.recording:
             with self:
                 ending = _attempt(partial(tracer._outputs, self.inputs))
+            if not isinstance(ending, Exception):
+                self._refuse_unseen()
             self.error = ending if isinstance(ending, Exception) else None
             outputs = [] if isinstance(ending, Exception) else self.resolve(ending)
             valid = [self.valid()] if self.checks and not self.error else []
@@ -188,6 +202,8 @@ class _Run(Calling):
     def resolve(self, value: Any) -> Any:
         if self.capture and isinstance(value, Tensor) and value.requires_grad:
             if id(value) not in self.values and id(value) not in self.log.known:
+                if value.is_complex():
+                    raise Unsupported("complex numbers")
                 start = sum(tensor.numel() for tensor in self.captured[: position_in(self.captured, value)])
                 copy = value.detach().to(CPU, torch.float64).clone(memory_format=torch.contiguous_format)
                 self.values[id(value)] = copy
@@ -196,11 +212,30 @@ class _Run(Calling):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         description = self.log.describe((args, kwargs) if kwargs else args, self.captured)
-        result = super().__torch_function__(func, types, args, kwargs)
+        self._refuse_unseen()
+        try:
+            result = super().__torch_function__(func, types, args, kwargs)
+        finally:
+            self.seen = len(self.recording.tape)
         self.log.append(func, description, args, result)
         return result
 
+    def _refuse_unseen(self) -> None:
+        # The parameters that such code reads would be taken for constants.
+        if self.capture and self.seen != len(self.recording.tape):
+            raise Unsupported("TorchScript or other code that runs outside Python")
+
+    def _note_cut(self, func: Any, args: tuple[Any, ...]) -> None:
+        if not torch._C._is_fwd_grad_enabled():  # torch turns it off inside Function.forward
+            self.cut = Unsupported("the gradient of a custom autograd.Function")
+        elif func is torch._C._set_grad_enabled:
+            self.cut = Unsupported("the gradient through no_grad() or enable_grad()")
+        elif (func in _CUTS and self.recording.is_traced(args[0])) or func is torch.autograd.grad:
+            self.cut = Unsupported("the gradient through detach(), .data or a use of autograd")
+
     def apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.capture and self.cut is None:
+            self._note_cut(func, args)
         if func in ESCAPES and self.recording.is_traced(args[0]):
             raise Unsupported(f"{_ESCAPE_NAMES.get(func.__name__, f'.{func.__name__}()')} on a tensor")
         if func is Tensor.__bool__ and self.recording.is_traced(args[0]) and args[0].numel() == 1:
@@ -215,6 +250,7 @@ class _Run(Calling):
         return super().apply(func, args, kwargs)
 
 
+_CUTS = frozenset((Tensor.detach, Tensor.detach_, torch.detach, Tensor.data.__get__, Tensor.register_hook))  # type: ignore[attr-defined]
 _ESCAPE_NAMES = {
     "__float__": "float() or a function of math",
     "__array__": "a NumPy function",
@@ -256,13 +292,13 @@ class _Attributes:
             self._restore(self.saved[1])
 
 
-def _lower(path: Path, array: str) -> Lowered | None:
+def _lower(path: Path, array: str, lowering: Callable[..., Lowering]) -> Lowered | None:
     """The graph of a path and its forks, or None if all of them reject."""
-    run = Lowering(path.tape, [var(array, place) for place in path.constants])
+    run = lowering(path.tape, [var(array, place) for place in path.constants])
     valid = truth(run.marks["valid"][0].item()) if run.marks["valid"] else TRUE
     result = None if path.rejects else Lowered(run.marks["output"], valid, run.draws)
     for guard, fork in zip(reversed(run.marks["guard"]), reversed(path.forks), strict=False):
-        result = _merge(truth(guard.item()), _lower(fork, array), result)
+        result = _merge(truth(guard.item()), _lower(fork, array, lowering), result)
     return result
 
 

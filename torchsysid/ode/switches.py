@@ -57,8 +57,13 @@ def has_moving_jump(rates: Sequence[Node]) -> bool:
 
     Sensitivity equations miss such a jump, so gradients must then come from differences.
     """
+    return bool(moving_steps(rates, {"p"}))
+
+
+def moving_steps(rates: Sequence[Node], parameters: set[str]) -> list[Node]:
+    """The comparisons and roundings behind such jumps, for parameters in the arrays of these names."""
     names = sources(rates)
     steps = [node for node in names if node.op in ("floor", "round")]
     conditions = ordered(node.args[0] for node in names if node.op == "select")
     steps += [node for node in conditions if node.op in ("lt", "le")]
-    return any("x" in names[node] or {"t", "p"} <= names[node] for node in steps)
+    return [node for node in steps if "x" in names[node] or ("t" in names[node] and parameters & names[node])]

@@ -50,6 +50,11 @@ from torchsysid.ode.kernel.rosenbrock import rosenbrock_step
 
 #: Which stepper runs. Each target replaces it, and its compiler drops the other stepper.
 IMPLICIT = False
+#: Whether the explicit stepper notes its steps for a reverse sweep. It then keeps its stiff lanes.
+RECORDS = False
+#: An entry of the tape: the time, the step (0 if rejected), the first and last time that the model may see.
+#: The state follows.
+TAPE_HEAD = 4
 #: The model is evaluated this far, relative to the time, inside the two switches that bound a step.
 MARGIN = 4e-15
 
@@ -70,12 +75,13 @@ class Tables(NamedTuple):
 
 def integrate(
     m: Layout, s: Settings, model: Any, w: Workspace, c: Array, a: Tables, lane: Lanes, used: Mask
-) -> None:
+) -> int:
     """Solve the lanes with these numbers, and write ``out`` and ``status`` for those that are ``used``.
 
     A step ends at every segment of the inputs and every switch of the model. A row at such a time sees the
     new segment and its dose. The explicit stepper interpolates rows and gives up on a stiff lane. The
     implicit one steps onto each row, since interpolation is poor for stiff and algebraic states.
+    Returns how many steps were tried.
     """
     job = gather(a.job, lane) * JOB_WIDTH
     row, row_stop = gather(a.jobs, job + ROW), gather(a.jobs, job + ROW_STOP)
@@ -152,10 +158,12 @@ def integrate(
             h = step * growth(squared)
             h = where(accepted & (step < wanted), larger(smaller(wanted, 4.0 * h), h), h)
             steps += where(cornered, 0.01 * budget, 1.0)
+            if RECORDS:
+                _record(m, w, a, count, t, where(accepted, step, 0.0), t + margin, latest)
             count += 1
             status = where(moving & (steps > budget), OUT_OF_STEPS, status)
             status = where(moving & cornered & negate(accepted), NOT_FINITE, status)
-            if not IMPLICIT and count >= 16 and count % 4 == 0:
+            if not IMPLICIT and not RECORDS and count >= 16 and count % 4 == 0:
                 strain = where(stiffness(m, w) > 2.0, strain + 1.0, 0.5 * strain)
                 stops = row_stop - row + segment_stop - segment
                 costly = end - t > h * (60.0 + 4.0 * stops) * (4.0 + 0.2 * m.n)
@@ -183,6 +191,18 @@ def integrate(
     for i in range(m.sums):
         scatter(a.out, place + i, w[m.total + i], used)
     scatter(a.status, lane, status, used)
+    return count
+
+
+def _record(
+    m: Layout, w: Workspace, a: Any, count: int, t: Lanes, step: Lanes, earliest: Lanes, latest: Lanes
+) -> None:
+    """Write entry ``count`` of ``a.tape``, if that is within its ``a.capacity``."""
+    if count < a.capacity:
+        at = count * (TAPE_HEAD + m.n)
+        a.tape[at], a.tape[at + 1], a.tape[at + 2], a.tape[at + 3] = t, step, earliest, latest
+        for i in range(m.n):
+            a.tape[at + TAPE_HEAD + i] = w[m.x + i]
 
 
 def _load(w: Workspace, at: int, width: int, table: Array, entry: Lanes) -> None:
