@@ -24,10 +24,10 @@ ESCAPES = frozenset(
     for name in ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__dlpack__")
 )
 _CASTS = frozenset((Tensor.float, Tensor.half, Tensor.bfloat16))
-_LITERALS = frozenset((torch.tensor, torch.as_tensor, torch.asarray))
+LITERALS = frozenset((torch.tensor, torch.as_tensor, torch.asarray))
 _BUFFERS = frozenset((torch.zeros, torch.ones, torch.empty))
 _FLOAT_FACTORIES = _BUFFERS | {torch.eye, torch.linspace, torch.logspace, torch.rand, torch.randn}
-_FACTORIES = _FLOAT_FACTORIES | _LITERALS | {torch.full, torch.arange, torch.scalar_tensor}
+_FACTORIES = _FLOAT_FACTORIES | LITERALS | {torch.full, torch.arange, torch.scalar_tensor}
 
 
 class Calling(TorchFunctionMode):
@@ -107,7 +107,7 @@ class Calling(TorchFunctionMode):
         return result
 
     def _create(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        if func in _LITERALS and args and _holds_tensor(args[0]):
+        if func in LITERALS and args and holds_tensor(args[0]):
             stacked = stack_nested(args[0], self.device).to(kwargs.get("dtype"))
             return stacked.clone() if func is torch.tensor else stacked
         kwargs["device"] = self.device
@@ -130,7 +130,7 @@ def stack_nested(value: Any, device: torch.device = CPU) -> Tensor:
     """A tensor from nested lists of tensors and numbers that, unlike ``torch.tensor``, keeps their graph."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, list | tuple) and _holds_tensor(value):
+    if isinstance(value, list | tuple) and holds_tensor(value):
         parts = [stack_nested(item, device) for item in value]
         return torch.stack(
             [part.reshape(()) if _is_single(item) else part for item, part in zip(value, parts, strict=True)]
@@ -142,5 +142,5 @@ def _is_single(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1
 
 
-def _holds_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(_holds_tensor, value)))
+def holds_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(holds_tensor, value)))

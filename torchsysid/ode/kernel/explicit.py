@@ -41,13 +41,13 @@ def _stage(
 def interpolate(m: Layout, w: Workspace, h: Lanes, fraction: Lanes) -> None:
     """Put the state at a fraction of the last step into ``y``. At fraction 0 the step may have failed."""
     weights = (
-        _weight(0, fraction),
-        _weight(1, fraction),
-        _weight(2, fraction),
-        _weight(3, fraction),
-        _weight(4, fraction),
-        _weight(5, fraction),
-        _weight(6, fraction),
+        dense_weight(0, fraction),
+        dense_weight(1, fraction),
+        dense_weight(2, fraction),
+        dense_weight(3, fraction),
+        dense_weight(4, fraction),
+        dense_weight(5, fraction),
+        dense_weight(6, fraction),
     )
     for i in range(m.size):
         slope = weights[0] * w[m.k + i]
@@ -56,7 +56,7 @@ def interpolate(m: Layout, w: Workspace, h: Lanes, fraction: Lanes) -> None:
         w[m.y + i] = where(fraction > 0.0, w[m.x + i] + h * slope, w[m.x + i])
 
 
-def _weight(j: int, f: Lanes) -> Lanes:
+def dense_weight(j: int, f: Lanes) -> Lanes:
     return f * (TSIT_DENSE[j, 0] + f * (TSIT_DENSE[j, 1] + f * (TSIT_DENSE[j, 2] + f * TSIT_DENSE[j, 3])))
 
 
