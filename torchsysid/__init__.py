@@ -7,6 +7,7 @@ from torchsysid.estimation.fitting import fit
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.simulation import simulate
+from torchsysid.filtering.filtered import particle_filter
 from torchsysid.models.ode import ODE
 from torchsysid.models.state_space import StateSpace
 
@@ -20,6 +21,7 @@ __all__ = [
     "datasets",
     "fit",
     "optim",
+    "particle_filter",
     "read_csv",
     "simulate",
 ]

@@ -135,3 +135,16 @@ def kalman(y, f, q, h, r, shifts):
         "smoothed": np.array([mean for mean, _ in smoothed]),
         "deviation": np.sqrt([np.diag(cov) for _, cov in smoothed]),
     }
+
+
+def repeated(model, data, count, seed=0, **options):
+    """``count`` independent filters at the model's own parameters."""
+    theta = torch.cat([p.detach().reshape(-1) for p in model.parameters()]).expand(count, -1)
+    return sysid.particle_filter(model, data, theta=theta, seed=seed, **options)
+
+
+def assert_unbiased(log_likelihoods, truth):
+    ratios = (log_likelihoods - truth).exp()
+    error = ratios.std() / len(ratios) ** 0.5
+    assert error < 0.15
+    assert abs(ratios.mean() - 1) < 4.5 * error

@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.compiler.errors import Unsupported, step_aside
 from torchsysid.core.free import FreeParameters
 from torchsysid.data import Data
 from torchsysid.filtering import eager
+from torchsysid.filtering.compiled import cpu
+from torchsysid.filtering.compiled.traced import Traced
 from torchsysid.filtering.runs import LIKELIHOOD, Request, Runs
 from torchsysid.filtering.series import Series
+from torchsysid.filtering.simulation import simulate_states  # noqa: F401
 from torchsysid.filtering.step import Step
 from torchsysid.models.state_space import Declaration, StateSpace
 
@@ -42,14 +46,15 @@ class FilterLikelihood:
         self.model, self.free, self.particles, self.resample_below = model, free, particles, resample_below
         self.series = Series(Declaration.of(model), data, free.device)
         self.stream = np.random.default_rng(None if seed is None else seed % 2**64)
-        self._asked = engine
+        self._asked, self._warned = engine, False
+        self.last_engine = ""
         self._last: tuple[np.ndarray, Tensor, str] | None = None
         self._check_settings()
 
     @property
     def engine(self) -> str:
         """``"compiled"`` or ``"torch"``, for the model as it is now."""
-        return "torch"
+        return "torch" if self._traced() is None else "compiled"
 
     def losses(self, theta: Tensor, experiments: Tensor | None = None, seeds: Tensor | None = None) -> Tensor:
         """``[P, n]`` physical values -> ``[P]``, over the experiments of these numbers or else over all.
@@ -80,11 +85,13 @@ class FilterLikelihood:
 
     def run(self, request: Request) -> tuple[Step, Runs]:
         """Run the filters. The same request gives the same results."""
-        declared = Declaration.of(self.model)
-        if declared != self.series.declared:
-            self.series = Series(declared, self.series.data, self.free.device)
-        step = Step(self.model, self.free, self.series)
-        runs = eager.run(step, self.series, request)
+        traced = self._traced()
+        if traced is None:
+            step = Step(self.model, self.free, self.series)
+            runs = eager.run(step, self.series, request)
+        else:
+            step, runs = traced.step, cpu.run(traced, self.series, request)
+        self.last_engine = "torch" if traced is None else "compiled"
         self._last = request.experiments, runs.failed_at, step.rejection
         return step, runs
 
@@ -103,6 +110,24 @@ class FilterLikelihood:
             + ". Of the joint distributions, only a normal one can take a row that is partly missing" * partly
             + f". The model raised {self._last[2]}" * bool(self._last[2])
         )
+
+    def _traced(self) -> Traced | None:
+        declared = Declaration.of(self.model)
+        if declared != self.series.declared:
+            self.series = Series(declared, self.series.data, self.free.device)
+        if self._asked == "torch":
+            return None
+        try:
+            if self.free.device.type != "cpu":
+                raise Unsupported(f"a filter for the device {self.free.device}")
+            return Traced.of(self.model, self.free, self.series)
+        except Unsupported as reason:
+            if self._asked == "compiled":
+                raise ValueError(f"{reason}. Rewrite that, or pass engine='torch'") from None
+            if not self._warned:
+                self._warned = True
+                step_aside(reason)
+            return None
 
     def _check_settings(self) -> None:
         count: Any = self.particles

@@ -22,11 +22,6 @@ class Series:
     def __init__(
         self, declared: Declaration, data: Data, device: torch.device, measured: bool = True
     ) -> None:
-        if not isinstance(data, Data):
-            raise TypeError(
-                f"the data must be a sysid.Data, not a {type(data).__name__}. Wrap a table with "
-                "sysid.Data(table), or read a file with sysid.read_csv(path)"
-            )
         if measured and data.sd:
             raise ValueError(
                 "sd= has no meaning for a StateSpace, whose observe gives the whole distribution. Remove it. "

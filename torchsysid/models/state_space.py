@@ -51,8 +51,6 @@ class Declaration(NamedTuple):
     @classmethod
     def of(cls, model: StateSpace) -> Declaration:
         kind = type(model).__name__
-        if not isinstance(model, StateSpace):
-            raise TypeError(f"a particle filter needs an instance of a sysid.StateSpace, not a {kind}")
         for method in ("initial()", "transition(t, x)", "observe(t, x)"):
             if not hasattr(model, method.partition("(")[0]):
                 raise TypeError(f"{kind} must define {method}")

@@ -1,0 +1,143 @@
+"""The filter benchmarks' two models: for torchsysid, as a hand-written JAX scan, and for ``particles``."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.scipy.stats import norm
+from torch.distributions import Normal
+
+import torchsysid as sysid
+
+jax.config.update("jax_enable_x64", True)
+
+#: Position and velocity in a plane. The positions are measured.
+MOTION = np.eye(4) + np.eye(4, k=2) - 0.05 * np.diag([0, 0, 1, 1])
+SHAKE = np.array([0.5, 0.5, 1.0, 1.0])
+
+
+class Volatility(sysid.StateSpace):
+    outputs = ("y",)
+
+    def __init__(self):
+        super().__init__()
+        self.phi = sysid.Parameter(0.98, bounds=(0, 0.999))
+        self.sigma = sysid.Parameter(0.11, bounds=(0.01, 1))
+        self.beta = sysid.Parameter(0.93, bounds=(0.1, 2))
+
+    def initial(self):
+        return Normal(0, self.sigma / (1 - self.phi**2).sqrt())
+
+    def transition(self, t, x):
+        return Normal(self.phi * x, self.sigma)
+
+    def observe(self, t, x):
+        return Normal(0, self.beta * (x / 2).exp())
+
+    @staticmethod
+    def in_jax(p):
+        phi, sigma, beta = p
+        return (
+            lambda key, n: sigma / jnp.sqrt(1 - phi**2) * jax.random.normal(key, (n,)),
+            lambda key, x: phi * x + sigma * jax.random.normal(key, x.shape),
+            lambda x, y: norm.logpdf(y[0], 0, beta * jnp.exp(x / 2)),
+        )
+
+    @staticmethod
+    def in_particles(p):
+        from particles.state_space_models import StochVol
+
+        return StochVol(mu=2 * np.log(p[2]), rho=p[0], sigma=p[1])
+
+
+class Tracking(sysid.StateSpace):
+    outputs = ("east", "north")
+
+    def __init__(self):
+        super().__init__()
+        self.shake = sysid.Parameter(0.2, bounds=(0.01, 1))
+        self.noise = sysid.Parameter(1.0, bounds=(0.1, 5))
+        self.register_buffer("motion", torch.tensor(MOTION))
+        self.register_buffer("pattern", torch.tensor(SHAKE))
+
+    def initial(self):
+        return Normal(torch.zeros(4), 1)
+
+    def transition(self, t, x):
+        return Normal(self.motion @ x, self.shake * self.pattern)
+
+    def observe(self, t, x):
+        return Normal(x[:2], self.noise)
+
+    @staticmethod
+    def in_jax(p):
+        return (
+            lambda key, n: jax.random.normal(key, (n, 4)),
+            lambda key, x: x @ MOTION.T + p[0] * SHAKE * jax.random.normal(key, x.shape),
+            lambda x, y: norm.logpdf(y, x[:, :2], p[1]).sum(1),
+        )
+
+    @staticmethod
+    def in_particles(p):
+        from particles.kalman import MVLinearGauss
+
+        noises = {"covX": np.diag((p[0] * SHAKE) ** 2), "covY": p[1] ** 2 * np.eye(2), "cov0": np.eye(4)}
+        return MVLinearGauss(F=MOTION, G=np.eye(2, 4), **noises)
+
+
+def measurements(model, rows):
+    """Simulated data, also as an array ``[rows, outputs]``."""
+    frame = sysid.simulate(model, np.arange(rows), seed=0)
+    return sysid.Data(frame), frame[list(model.outputs)].to_numpy()
+
+
+def _by_search(sums, offset):
+    return jnp.searchsorted(sums, jnp.arange(len(sums)) + offset)
+
+
+def _by_marks(sums, offset):
+    return (
+        jnp.zeros(len(sums), jnp.int32)
+        .at[jnp.ceil(sums - offset).astype(jnp.int32)]
+        .add(1, mode="drop")
+        .cumsum()
+    )
+
+
+#: Two ways to find the parents in systematic resampling. The benchmarks take the faster one.
+RESAMPLERS = (_by_search, _by_marks)
+
+
+def jax_filter(model, y, count, parents):
+    """(key, parameters) -> log-likelihood, resampling systematically below half the particles."""
+
+    def log_likelihood(key, p):
+        start, move, weigh = model.in_jax(p)
+        equal = jnp.full(count, -np.log(count))
+
+        def resample(key, x, weights, _):
+            chosen = parents(count * weights.cumsum(), jax.random.uniform(key))
+            return x[jnp.minimum(chosen, count - 1)], equal
+
+        def normalise(x, log_weights):
+            top = log_weights.max()
+            weights = jnp.exp(log_weights - top)
+            total = weights.sum()
+            term = top + jnp.log(total)
+            return (x, weights / total, log_weights - term), term
+
+        def step(cloud, row):
+            keys, y = row
+            due = (cloud[1] ** 2).sum() * count > 2
+            x, log_weights = jax.lax.cond(due, resample, lambda _, x, __, kept: (x, kept), keys[0], *cloud)
+            x = move(keys[1], x)
+            return normalise(x, log_weights + weigh(x, y))
+
+        keys = jax.random.split(key, (len(y), 2))
+        x = start(keys[0, 0], count)
+        cloud, first = normalise(x, equal + weigh(x, y[0]))
+        return first + jax.lax.scan(step, cloud, (keys[1:], y[1:]))[1].sum()
+
+    return log_likelihood

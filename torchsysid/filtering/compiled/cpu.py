@@ -1,0 +1,120 @@
+"""Run compiled filters on the CPU, each on one thread."""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from torchsysid.compiler import threads
+from torchsysid.compiler.elementwise import exp
+from torchsysid.compiler.graph import blend, ordered, var
+from torchsysid.compiler.native import WIDTH, Routines, load_kernel, workspace
+from torchsysid.compiler.routine import Place
+from torchsysid.compiler.tracing import lock
+from torchsysid.filtering.compiled import kernel
+from torchsysid.filtering.compiled.kernel import POOL, TILE, Layout
+from torchsysid.filtering.compiled.program import Program, Stage, routine_of
+from torchsysid.filtering.compiled.samplers import normal_pair
+from torchsysid.filtering.compiled.traced import Traced, jobs_of, plans_of
+from torchsysid.filtering.runs import Request, Runs
+from torchsysid.filtering.series import Series
+
+#: A weight below exp(-NEGLIGIBLE) of the largest counts as 0 in sums, where subnormal numbers would be slow.
+NEGLIGIBLE = 300
+
+
+class _Code:
+    """A program as machine code, with the kernel's own routines and its part of the workspace."""
+
+    def __init__(self, program: Program) -> None:
+        self.record = program.record + 1
+        self.top, self.spare, self.pool = range(program.size, program.size + 3)
+        places = {
+            "top": Place(self.top),
+            "pool": Place(self.pool, stride=2),
+            "record": Place(0, stride=self.record, moves=True),
+        }
+        pair = var("pool", 0), var("pool", 1)
+        log_weight, weight = var("record", program.states), var("record", program.record)
+        relative = log_weight - var("top")
+        counts = relative > -NEGLIGIBLE
+        weights = {log_weight: relative, weight: blend(counts, exp(blend(counts, relative, 0)), 0)}
+        own = [
+            routine_of(dict(zip(pair, normal_pair(*pair), strict=True)), places, POOL // 2),
+            routine_of(weights, places, TILE),
+        ]
+        self.routines = Routines([*program.routines, *own])
+        starts = accumulate((len(plan) * len(Stage._fields) for plan in program.plans), initial=0)
+        stages = [number for plan in program.plans for stage in plan for number in stage]
+        self.plans = np.array(
+            [*(len(program.plans) + 1 + start for start in starts), *stages], dtype=np.int64
+        )
+        sizes = [len(ordered(value for *_, value in r.blocks[0].stores)) for r in program.routines]
+        #: Rough seconds for one particle and row.
+        self.cost = 2e-9 + 3e-11 * max(sum(sizes[stage.routine] for stage in plan) for plan in program.plans)
+
+
+def run(traced: Traced, series: Series, request: Request) -> Runs:
+    program = traced.program
+    with lock:
+        if "cpu" not in program.compiled:
+            program.compiled["cpu"] = _Code(program)
+        code, filters = program.compiled["cpu"], _kernel()
+    runs = Runs.blank(request, series.offsets, program.states)
+    blocks = -(-request.particles // WIDTH)
+    m = Layout(
+        parameters=program.lengths["p"],
+        columns=series.table.shape[1],
+        states=program.states,
+        record=code.record,
+        particles=request.particles,
+        blocks=blocks,
+        padded=-(-blocks // TILE) * TILE,
+        experiments=len(request.experiments),
+        keep=request.keep,
+        rows_kept=runs.summary.shape[1],
+        p=program.places["p"].offset,
+        t=program.places["t"].offset,
+        top=code.top,
+        spare=code.spare,
+        pool=code.pool,
+        records=code.pool + POOL,
+        make_normals=len(program.routines),
+        make_weights=len(program.routines) + 1,
+    )
+    jobs = jobs_of(series, request.experiments)
+    arrays = [np.array(m, dtype=np.int64), code.routines.table, traced.constants, code.plans]
+    arrays += [series.table.numpy(), plans_of(series), jobs, request.keys, request.local.numpy()]
+    arrays += [tensor.numpy() for tensor in vars(runs).values()]
+    arrays = [np.ascontiguousarray(array) for array in arrays]
+    addresses = [array.ctypes.data for array in arrays]
+
+    def task(first: int, stop: int, flag: int) -> None:
+        w = workspace(m.records + 2 * m.padded * m.record)
+        marks = np.empty(blocks * WIDTH + 1, dtype=np.int64)
+        memory = w.ctypes.data, w.ctypes.data, marks.ctypes.data
+        filters(first, stop, flag, *memory, *addresses, request.resample_below)
+
+    seconds = len(request.local) * int(jobs[:, 1].sum()) * (1e-7 + request.particles * code.cost)
+    if request.keys.size:
+        threads.run(task, request.keys.size, seconds, 2 * seconds)
+    return runs
+
+
+@cache
+def _kernel() -> Any:
+    def words() -> dict[str, Any]:
+        from torchsysid.compiler.simd import reader
+        from torchsysid.filtering.compiled.words import WORDS
+
+        return {"read_layout": reader(Layout), **WORDS}
+
+    kinds = (
+        "int int ints lanes floats ints ints ints floats ints floats ints ints ints "
+        + "floats " * 5
+        + "float"
+    )
+    return load_kernel(kernel.filters, kinds, words)

@@ -1,0 +1,95 @@
+"""Trace a model's step, and find its program."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsysid.compiler.errors import Unsupported
+from torchsysid.compiler.tracing import Path, Trace, Tracer, lock
+from torchsysid.core.free import FreeParameters
+from torchsysid.filtering.compiled.program import GUIDED, Program
+from torchsysid.filtering.drawing import Drawing
+from torchsysid.filtering.series import Series
+from torchsysid.filtering.step import Piece, Step
+from torchsysid.models.state_space import StateSpace
+
+_known: weakref.WeakKeyDictionary[StateSpace, Traced] = weakref.WeakKeyDictionary()
+_scratch = torch.Generator()  # a trace's draws are thrown away
+
+
+class Traced:
+    """A model as it was when traced: its ``step``, its ``program``, and the ``constants`` that this reads."""
+
+    def __init__(self, model: StateSpace, free: FreeParameters, series: Series) -> None:
+        self.signature = FreeParameters.signature(model), series.declared
+        self.step = step = Step(weakref.proxy(model), free, series)  # or the model would never be freed
+        if step.foreign_noise:
+            raise Unsupported("random numbers that do not come from torch")
+        declared = series.declared
+        lengths = {"p": free.index.shape[1], "y": len(declared.outputs), "u": len(declared.inputs)}
+        p, y, u = (torch.ones(length, dtype=torch.float64, device="cpu") for length in lengths.values())
+        inputs = {"t": p.new_ones((), dtype=torch.int64), "y": y, "u": u}
+        inputs["x"] = p.new_ones(step.shape, dtype=step.dtype)
+        names = ["start", "move", "weigh", *["guide"] * declared.guided, *["foresee"] * declared.auxiliary]
+        self._tracers = [
+            Tracer(_drawing(getattr(step, name)), inputs, p, free.stand_ins, step.model, random=True)
+            for name in names
+        ]
+        traces = [tracer() for tracer in self._tracers]
+        self.constants = np.array([*(value for trace in traces for value in trace.constants), 0.0])
+        self.program = _program(
+            tuple((name, t.structure, len(t.constants)) for name, t in zip(names, traces, strict=True)),
+            (*lengths.items(), ("x", step.shape.numel())),
+        )
+
+    @classmethod
+    def of(cls, model: StateSpace, free: FreeParameters, series: Series) -> Traced:
+        """The model as it is now. May raise ``Unsupported``."""
+        with lock:
+            known = _known.get(model)
+            if (
+                known is None
+                or known.signature != (FreeParameters.signature(model), series.declared)
+                or not all(tracer.is_current() for tracer in known._tracers)
+            ):
+                known = _known[model] = cls(model, free, series)
+            return known
+
+
+def plans_of(series: Series) -> np.ndarray:
+    """``[rows, 2]``: the number of each row's plan, and whether a lookahead comes before it."""
+    later = np.ones_like(series.empty)
+    later[series.offsets[:-1]] = False
+    informed = later & series.complete
+    plan = np.where(informed & series.declared.guided, GUIDED, 2 * later + ~series.empty)
+    return np.stack([plan, informed & series.declared.auxiliary], axis=1).astype(np.int64)
+
+
+def jobs_of(series: Series, experiments: np.ndarray) -> np.ndarray:
+    """``[experiments, 3]``: the first row of each, its number of rows, and its first row in the results."""
+    lengths = np.diff(series.offsets)[experiments]
+    return np.stack([series.offsets[experiments], lengths, lengths.cumsum() - lengths], axis=1).astype(
+        np.int64
+    )
+
+
+def _drawing(piece: Piece) -> Callable[..., Sequence[Tensor]]:
+    def function(**inputs: Tensor) -> Sequence[Tensor]:
+        with Drawing(_scratch):
+            return piece(**inputs)
+
+    return function
+
+
+@lru_cache(maxsize=32)
+def _program(pieces: tuple[tuple[str, Path, int], ...], lengths: tuple[tuple[str, int], ...]) -> Program:
+    graphs = {name: Trace(structure, [], []).lower(name) for name, structure, _ in pieces}
+    starts = accumulate((count for _, _, count in pieces), initial=0)
+    return Program(graphs, dict(zip(graphs, starts, strict=False)), dict(lengths))
