@@ -37,7 +37,7 @@ class Routines:
         named = {f"routine{number}": routine for number, routine in enumerate(routines)}
         with lock:
             source = llvm_source(named, WIDTH)
-            self._engine = _load(_cached(source, lambda: _machine().emit_object(_parse(source))))
+            self._engine = _load(cached(source, lambda: _machine().emit_object(_parse(source))))
             self.table = np.array([self._engine.get_function_address(name) for name in named], dtype=np.int64)
         self.address: int = self.table.ctypes.data
 
@@ -75,11 +75,16 @@ def load_kernel(
                 function.linkage = "internal"
         builder = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=2))
         builder.getModulePassManager().run(module, builder)
+        # Cached code runs without Numba's runtime, and a call into it would jump to address zero.
+        if needed := [f.name for f in module.functions if f.name.startswith(("numba", "NRT"))]:
+            raise RuntimeError(f"kernel {kernel.__name__} can raise or allocate: it calls {needed}")
         return _machine().emit_object(module)  # type: ignore[no-any-return]
 
     with lock:
         engine = _load(
-            _cached(f"{kernel.__module__} {kernel.__name__} {variant} {_sources(kernel.__module__)}", build)
+            cached(
+                f"{kernel.__module__} {kernel.__name__} {variant} {sources_hash(kernel.__module__)}", build
+            )
         )
         signature = ctypes.CFUNCTYPE(None, *(_C_TYPES.get(kind, ctypes.c_void_p) for kind in kinds))
         function = signature(engine.get_function_address("kernel"))
@@ -128,7 +133,7 @@ def _load(code: bytes) -> Any:
 
 
 @cache
-def _sources(module: str) -> str:
+def sources_hash(module: str) -> str:
     """A hash of every file that can shape a kernel: its own folder, the ``kernel`` folders on the way
     to it, and the compiler's words."""
     here, parts = Path(__file__).parent, module.split(".")[1:-1]
@@ -136,13 +141,15 @@ def _sources(module: str) -> str:
     files = [
         here / "lanes.py",
         here / "simd.py",
+        here / "cuda.py",
         Path(__file__),
         *sorted(file for folder in (*folders, here.parent.joinpath(*parts)) for file in folder.glob("*.py")),
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _cached(recipe: str, build: Callable[[], bytes]) -> bytes:
+def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
+    """What ``build`` makes, from the disk if it was made before. ``recipe`` must tell all that shapes it."""
     name = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_host()} {recipe}".encode())
     path = cache_folder() / f"{name.hexdigest()[:40]}.bin"
     with contextlib.suppress(OSError):

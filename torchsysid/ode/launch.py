@@ -19,7 +19,12 @@ from torchsysid.ode.kernel.layout import STIFF, Layout, Settings
 from torchsysid.ode.program import Program
 from torchsysid.ode.schedule import Schedule
 
-#: (implicit, theta, job, rows to store) -> (out, status)
+#: Fewer lanes than this are solved sooner on the CPU, and need no CUDA kernel to be compiled.
+FEWEST_ON_CUDA = 2048
+#: The driver sets aside a workspace for every thread that the card can hold, so longer ones stay on the CPU.
+LONGEST_ON_CUDA = 2048
+
+#: (implicit, theta, job) -> (out, status)
 Attempt = Callable[[bool, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # Words of the CPU target alone.
@@ -52,6 +57,11 @@ def launch(
     Returns the flat output of each lane, and its status as a float.
     """
     m, count = program.layout, len(theta)
+    if theta.is_cuda and (count < FEWEST_ON_CUDA or m.length > LONGEST_ON_CUDA):
+        out, status = launch(
+            program, constants.cpu(), theta.cpu(), job.cpu(), schedule.on_cpu, settings, rows
+        )
+        return out.to(theta.device), status.to(theta.device)
     width = m.sums or rows * m.values * (1 + m.directions)
     out = theta.new_empty(count, width) if m.sums else theta.new_zeros(count, width)
     status = theta.new_empty(count)

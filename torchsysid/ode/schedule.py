@@ -128,6 +128,12 @@ class Schedule:
         """``0, 1, ...`` for the jobs."""
         return torch.arange(len(self.jobs), device=self.jobs.device)
 
+    @cached_property
+    def on_cpu(self) -> Schedule:
+        return Schedule(
+            self.jobs.cpu(), self.rows.cpu(), self.segments.cpu(), self.experiments.cpu(), self.source
+        )
+
     def measurements(self) -> tuple[Tensor, Tensor]:
         """The measurements and their weights, each ``[rows, m]``."""
         y, weights = self.rows[:-1, 2:].chunk(2, dim=1)

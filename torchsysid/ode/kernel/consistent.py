@@ -79,7 +79,8 @@ def _correction(
     for i in range(m.n):
         w[m.y + i] -= where(damping > 0.0, damping * w[m.new + i], 0.0)
     call(model, RATE, w, c, at)
-    for block in range(at, at + m.size, m.n):
+    for d in range(1 + m.directions):
+        block = at + d * m.n
         for i in range(m.n):
             w[block + i] = where(w[m.mass + i] > 0.0, 0.0, w[block + i])
         solve(m, w, swapped, block)

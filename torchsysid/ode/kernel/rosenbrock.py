@@ -46,7 +46,8 @@ def rosenbrock_step(m: Layout, model: Any, w: Workspace, c: Array, t: Lanes, h: 
                 w[m.along + i] = w[k + i]
             w[m.along + m.n] = elapsed
             call(model, CURVATURE, w, c, m.error)
-            for block in range(m.n, m.size, m.n):
+            for d in range(m.directions):
+                block = m.n * (1 + d)
                 for i in range(m.n):
                     w[k + block + i] += w[m.mass + i] * w[m.new + block + i] + w[m.error + block + i]
                 solve(m, w, swapped, k + block)
