@@ -114,7 +114,8 @@ def filters(
                 _inherit(m, memory, there, foreseen)
                 here, there, mass = there, here, m.particles * (mass / total)
             elif foreseen:
-                for at in range(here + m.states, here + m.blocks * m.record, m.record):
+                for block in range(m.blocks):
+                    at = here + block * m.record + m.states
                     w[at] = w[at + 1]
 
             top, noise = _sweep(m, memory, row_plans[2 * row], here, noise)
@@ -148,7 +149,8 @@ def _sweep(
     w, plans = memory.w, memory.plans
     counter, used = noise
     top = spread(-math.inf, 0.0)
-    for at in range(records, records + m.blocks * m.record, m.record):
+    for block in range(m.blocks):
+        at = records + block * m.record
         for stage in range(plans[plan], plans[plan + 1], _FIELDS):
             pending = plans[stage + 1]
             while pending < 0 or any_of(w[pending] > 0.0):
@@ -182,7 +184,8 @@ def _weigh(m: Layout, memory: Memory, records: int, top: float) -> tuple[float, 
     w = memory.w
     w[m.top] = spread(top, 0.0)
     total = squares = spread(0.0, 0.0)
-    for at in range(records, records + m.padded * m.record, TILE * m.record):
+    for first in range(0, m.padded, TILE):
+        at = records + first * m.record
         call(memory.routines, m.make_weights, w, memory.c, at)
         for block in range(TILE):
             weight = w[at + (block + 1) * m.record - 1]
@@ -199,7 +202,8 @@ def _sum(m: Layout, memory: Memory, lanes: Lanes) -> float:
 
 def _weighted_sum(m: Layout, memory: Memory, records: int, entry: int) -> float:
     w, total = memory.w, spread(0.0, 0.0)
-    for at in range(records, records + m.blocks * m.record, m.record):
+    for block in range(m.blocks):
+        at = records + block * m.record
         weight = w[at + m.record - 1]
         total = total + where(weight > 0.0, weight * w[at + entry], 0.0)
     return _sum(m, memory, total)
@@ -213,7 +217,8 @@ def _choose_parents(m: Layout, memory: Memory, records: int, scale: float, offse
     f, marks, level = memory.f, memory.marks, offset
     for k in range(m.blocks * WIDTH):
         marks[k] = 0
-    for at in range(records * WIDTH, (records + m.blocks * m.record) * WIDTH, m.record * WIDTH):
+    for block in range(m.blocks):
+        at = (records + block * m.record) * WIDTH
         for lane in range(WIDTH):
             marks[min(int(level), m.particles)] = at + lane
             level += scale * f[at + (m.record - 1) * WIDTH + lane]
