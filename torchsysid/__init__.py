@@ -10,6 +10,7 @@ from torchsysid.estimation.simulation import simulate
 from torchsysid.filtering.filtered import particle_filter
 from torchsysid.models.ode import ODE
 from torchsysid.models.state_space import StateSpace
+from torchsysid.ode.dropin import odeint
 
 __all__ = [
     "ODE",
@@ -20,6 +21,7 @@ __all__ = [
     "StateSpace",
     "datasets",
     "fit",
+    "odeint",
     "optim",
     "particle_filter",
     "read_csv",

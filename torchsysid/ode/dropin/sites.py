@@ -1,0 +1,121 @@
+"""Find the field of a function as it is now. Only traces and code are kept, never the function or its tensors."""
+
+from __future__ import annotations
+
+import functools
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchsysid.compiler.errors import TooLarge, Unsupported
+from torchsysid.compiler.recording import MAX_WORK
+from torchsysid.compiler.tracing import Trace, Tracer, lock
+from torchsysid.ode.dropin.field import Field, field_of
+from torchsysid.ode.dropin.members import divisions
+from torchsysid.ode.dropin.request import Request
+
+#: How many functions keep their trace, and how many graphs keep their code.
+KEPT = 64
+#: Scalar operations of one member beyond which compiling takes long.
+MAX_MEMBER_WORK = 12_000
+#: Scalar operations of a whole batch beyond which torch's matrix products are as fast.
+MAX_BATCH_WORK = 4_000_000
+#: A member with fewer scalar operations is faster compiled, however large the batch.
+SMALL_MEMBER = 2_500
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Traced(NamedTuple):
+    """A function at one call: its field, the trace's constants, and the tensors that need gradients."""
+
+    field: Field
+    constants: np.ndarray
+    captured: list[Tensor]
+    cut: Unsupported | None
+
+
+def traced(func: Any, request: Request, is_tuple: bool) -> Traced:
+    """May raise ``Unsupported``, or whatever the function raises."""
+    shapes = tuple([tuple(part.shape) for part in request.parts])
+    with lock, torch.no_grad():
+        site = _site(source_of(func), shapes, is_tuple)
+        if site.func is not None:
+            raise Unsupported("a function that calls odeint on itself")
+        return site.trace(func, request.grid.backwards)
+
+
+def source_of(func: Any) -> Any:
+    """What stays the same when a function is made afresh: its code, or its class."""
+    while isinstance(func, functools.partial):
+        func = func.func
+    return getattr(func, "__code__", None) or type(func)
+
+
+class _Site:
+    """Functions with one source, called on states of the same shapes. The tracer notices all other changes."""
+
+    def __init__(self, source: Any, shapes: Shapes, is_tuple: bool) -> None:
+        self.shapes, self.is_tuple = shapes, is_tuple
+        self.func: Any = None
+        with torch.inference_mode(False):
+            examples = {
+                str(k): torch.ones(shape, dtype=torch.float64, device="cpu") for k, shape in enumerate(shapes)
+            }
+            examples["t"] = torch.ones((), dtype=torch.float64, device="cpu")
+        budget = MAX_WORK * next(divisions(shapes)).count
+        self._tracer = Tracer(self._rates, examples, capture=True, budget=budget)
+        self._last: tuple[Trace, bool, Field, np.ndarray] | None = None
+
+    def _rates(self, t: Tensor, **parts: Tensor) -> list[Any]:
+        return list(self.func(t, tuple(parts.values()))) if self.is_tuple else [self.func(t, parts["0"])]
+
+    def trace(self, func: Any, backwards: bool) -> Traced:
+        tracer, owner = self._tracer, getattr(func, "__self__", func)
+        self.func, tracer.model = func, owner if isinstance(owner, nn.Module) else None
+        try:
+            trace = tracer()
+            captured = tracer.captured
+        except Unsupported as reason:
+            if sum(tensor.numel() for tensor in tracer.captured) > MAX_WORK:
+                raise TooLarge("a large network") from reason
+            raise
+        finally:
+            self.func, tracer.model, tracer.captured = None, None, []
+        if self._last is None or self._last[:2] != (trace, backwards):
+            field = _field(_Form(trace, self.shapes, backwards))
+            if field is None:
+                raise TooLarge("so large a model")
+            self._last = trace, backwards, field, np.array(trace.constants, dtype=np.float64)
+        return Traced(*self._last[2:], captured, trace.cut)
+
+
+_site = lru_cache(KEPT)(_Site)
+
+
+class _Form:
+    """A trace as a key. Traces that differ only in their constants are equal."""
+
+    def __init__(self, trace: Trace, shapes: Shapes, backwards: bool) -> None:
+        self.trace, self.key = trace, (trace.structure, shapes, backwards)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Form) and self.key == other.key
+
+
+@lru_cache(KEPT)
+def _field(form: _Form) -> Field | None:
+    """None if compiling would not gain."""
+    try:
+        field = field_of(form.trace, *form.key[1:])
+    except TooLarge:
+        return None
+    slower = field.work > SMALL_MEMBER and field.work * field.count > MAX_BATCH_WORK
+    # With a jump, the kernel is right and torchdiffeq is not, whichever is faster.
+    return None if field.smooth and (slower or field.work > MAX_MEMBER_WORK) else field
