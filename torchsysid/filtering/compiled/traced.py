@@ -52,7 +52,7 @@ class Traced:
     @classmethod
     def of(cls, model: StateSpace, free: FreeParameters, series: Series) -> Traced:
         """The model as it is now. May raise ``Unsupported``."""
-        with lock:
+        with lock, torch.inference_mode(False), torch.no_grad():
             known = _known.get(model)
             if (
                 known is None
