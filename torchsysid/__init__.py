@@ -4,6 +4,8 @@ from torchsysid import datasets, optim
 from torchsysid.core.parameter import Parameter
 from torchsysid.data import Data, read_csv
 from torchsysid.estimation.fitting import fit
+from torchsysid.estimation.posterior import sample_posterior
+from torchsysid.estimation.posterior_result import Posterior
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.simulation import simulate
@@ -16,6 +18,7 @@ __all__ = [
     "ODE",
     "Data",
     "Parameter",
+    "Posterior",
     "Problem",
     "Result",
     "StateSpace",
@@ -25,5 +28,6 @@ __all__ = [
     "optim",
     "particle_filter",
     "read_csv",
+    "sample_posterior",
     "simulate",
 ]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchsysid.optim.base import BoxOptimizer, Run
+from torchsysid.optim.base import BoxOptimizer, Run, count
 from torchsysid.optim.gaussian_process.search import Search, Settings
 from torchsysid.optim.objective import Objective
 
@@ -65,8 +64,8 @@ class GPO(BoxOptimizer):
             scale=scale,
             seed=seed,
             distributed=distributed,
-            population=_count("population", population),
-            initial=_count("initial", initial),
+            population=count("population", population),
+            initial=count("initial", initial),
             confidence=float(confidence),
             zoom=bool(zoom),
             debias=None if debias is None else bool(debias),
@@ -126,9 +125,3 @@ def _better(run: Run, search: Search) -> tuple[Tensor, float]:
     if "best" in run and run["best"][1] <= search.loss:
         return run["best"][0], run["best"][1]
     return search.estimate, search.loss
-
-
-def _count(name: str, value: int | None) -> int | None:
-    if value is not None and operator.index(value) < 1:
-        raise ValueError(f"{name} counts points and must be 1 or more, not {value}")
-    return None if value is None else operator.index(value)

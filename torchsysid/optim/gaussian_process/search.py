@@ -92,6 +92,16 @@ class Search:
         return cls(lower, upper, start, *nothing, queue, (low + high) / 2, shape, *nothing)
 
     @property
+    def region(self) -> Region:
+        """The ellipsoid around the points whose loss is within ``level`` of the lowest."""
+        return Region(self.centre, self.shape)
+
+    @property
+    def noise_limited(self) -> bool:
+        """Whether noise is what keeps the region from shrinking."""
+        return self.level < 1.5 * _LEAST_LEVEL * self.true_noise
+
+    @property
     def exhausted(self) -> bool:
         """Whether the region has shrunk so far that going on cannot help. Noise keeps it from that."""
         return bool(self.shape.diagonal().max() < 1e-20) or self.level < 1e-13 * abs(self.loss) < math.inf
@@ -123,21 +133,27 @@ class Search:
         except FIT_ERRORS:
             self._scatter(population, generator)
 
+    def afresh(self) -> Search:
+        """The search for a loss whose noise has changed: the same region, and its best points queued again."""
+        best = self.losses.argsort(stable=True)[: 3 * len(self.lower) + 5]
+        queue = torch.cat([self.estimate[None], self.points[best]])
+        nothing = queue[:0], queue[:0, 0]
+        return Search(
+            self.lower, self.upper, self.estimate, *nothing, queue, self.centre, self.shape, *nothing
+        )
+
     def landscape(self, settings: Settings, refit: bool = False) -> Landscape:
         """The model of the loss around the estimate."""
         from torchsysid.optim.gaussian_process.landscape import Landscape
 
         finite = self.losses.isfinite()
         data = self.points[finite], self.losses[finite]
-        landscape = Landscape(*data, self._region(), self.level, self.hyper, self.noise, refit)
+        landscape = Landscape(*data, self.region, self.level, self.hyper, self.noise, refit)
         if refit:
             self.hyper, self.noise = landscape.process.hyper, landscape.process.noise * self.level
         if settings.debias:
             landscape.debias(self.true_noise)
         return landscape
-
-    def _region(self) -> Region:
-        return Region(self.centre, self.shape)
 
     def _record(self, points: Tensor, losses: Tensor) -> None:
         if self.hyper is not None:
@@ -161,7 +177,7 @@ class Search:
         doubtful = self.noise > self.true_noise or self.rounds % 3 == 0
         self.repeating = doubtful and _LEAST_LEVEL * self.noise > ranked
         promising = self.promising[self.promised - losses.min() < self.level]
-        region = self._region().moved_to(torch.cat([points[rises <= self.level], promising]))
+        region = self.region.moved_to(torch.cat([points[rises <= self.level], promising]))
         self.centre, self.shape = region.centre, region.shape
 
     def _plan(self, landscape: Landscape, count: int, settings: Settings, generator: torch.Generator) -> None:

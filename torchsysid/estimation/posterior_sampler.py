@@ -1,0 +1,123 @@
+"""Warm up and run the chains. Knows nothing of models."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsysid.estimation.parallel import spread
+from torchsysid.estimation.posterior_chains import Dice, LogDensity, Proposal, Walk, walk
+from torchsysid.estimation.stochastic_curvature import MOST_ENTRIES, measure_bowl
+
+_LEG = 50  # steps between two looks at the progress, and at least between two adaptations
+_LEAST_WARMUP, _MOST_WARMUP = 300, 5000
+_MOST_THIN = 20
+
+
+@dataclass
+class Sampler:
+    """Adaptive Metropolis-Hastings. The proposal is learnt from all chains in the warm-up, then frozen.
+
+    Attributes:
+        advance: called with the number of steps just taken.
+    """
+
+    density: LogDensity
+    chains: int
+    generator: torch.Generator
+    executor: Executor | None
+    advance: Callable[[int], object]
+
+    def begin(self, centre: Tensor) -> tuple[Walk, Proposal]:
+        """Starts scattered around ``centre``, and a proposal from the curvature there."""
+        n, at_centre = len(centre), self.score(centre[None])
+        axes = torch.diag(torch.full_like(centre, 0.01))
+        if n <= MOST_ENTRIES:
+            room = torch.full_like(centre, 3.0)
+            bowl = measure_bowl(
+                lambda points: -self.score(points), centre, -at_centre, axes, room, 2.0, 0, self.generator
+            )
+            axes = axes if bowl is None else bowl.axes / 2  # a rise of 2 is two standard deviations
+        points = centre + centre.new_empty(self.chains, n).normal_(generator=self.generator) @ axes
+        heights = self.score(points)
+        lost = ~(heights > at_centre - 10 - 2 * n)
+        points[lost], heights[lost] = centre, at_centre
+        return Walk(points[:, None], heights[:, None], ~lost[:, None]), Proposal.around(centre, axes)
+
+    def warm_up(self, history: Walk, proposal: Proposal, steps: int | None) -> tuple[Walk, Proposal]:
+        """Adapt for ``steps``, or else until the chains agree. Returns the later half of the steps."""
+        done, limit = 0, _MOST_WARMUP if steps is None else steps
+        while done < limit:
+            length = min(_LEG * max(done // (3 * _LEG), 1), limit - done)
+            last, leaps = self.run(history, proposal, length)
+            done += length
+            history = Walk.join([history, last], 1).select(steps=slice(-max(done // 2, length), None))
+            proposal = proposal.adapted(history, last, leaps)
+            if steps is None and done >= _LEAST_WARMUP and (diagnose(history.points)[0] < 1.05).all():
+                break
+        return history, proposal
+
+    def run(self, start: Walk, proposal: Proposal, steps: int) -> tuple[Walk, Tensor]:
+        """The next ``steps`` steps, and which of them were leaps."""
+        legs = [
+            proposal.throw(self.chains, min(_LEG, left), self.generator) for left in range(steps, 0, -_LEG)
+        ]
+        start = start.select(steps=slice(-1, None))
+        if self.executor is None:
+            result = _walk_legs(self.density, proposal, start, legs, self.advance)
+        else:
+            each = [slice(chain, chain + 1) for chain in range(self.chains)]
+            jobs = [(start.select(chain), [leg.select(chain) for leg in legs]) for chain in each]
+            job = partial(_walk_job, self.density, proposal)
+            result = Walk.join(spread(self.executor, job, jobs), 0)
+            self.advance(steps)
+        return result, torch.cat([leg.leaps for leg in legs])
+
+    def score(self, points: Tensor) -> Tensor:
+        """Log densities with fresh noise."""
+        seeds = points.new_empty(len(points), dtype=torch.int64).random_(2**62, generator=self.generator)
+        return self.density(points, seeds)
+
+
+def diagnose(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Rank-normalised split R-hat and bulk effective sample size of ``[chain, draw, n]``, by ArviZ.
+
+    An entry that never moved, or has too few draws to tell, gets an infinite R-hat and a size of 0.
+    """
+    from arviz_stats.base import array_stats
+
+    array, half = draws.numpy(), draws.shape[1] // 2
+    if half < 4:
+        return torch.full_like(draws[0, 0], math.inf), torch.zeros_like(draws[0, 0])
+    compared = array if len(array) > 1 else array[0, : 2 * half].reshape(2, half, -1)
+    with np.errstate(all="ignore"):
+        r_hat = torch.from_numpy(array_stats.rhat(compared, chain_axis=0, draw_axis=1))
+        ess = torch.from_numpy(array_stats.ess(array, chain_axis=0, draw_axis=1))
+    return r_hat.nan_to_num(math.inf, math.inf), torch.where(r_hat.isfinite(), ess, 0.0)
+
+
+def thinning(recent: Walk) -> int:
+    """How many steps to take for each draw, so that about eight draws are worth an independent one."""
+    steps_for_one = recent.accepted.numel() / max(diagnose(recent.points)[1].min().item(), 1.0)
+    return min(math.ceil(steps_for_one / 8), _MOST_THIN)
+
+
+def _walk_legs(
+    density: LogDensity, proposal: Proposal, start: Walk, legs: list[Dice], advance: Callable[[int], object]
+) -> Walk:
+    walks = [start]
+    for dice in legs:
+        walks.append(walk(density, walks[-1], proposal, dice))
+        advance(len(dice.leaps))
+    return Walk.join(walks[1:], 1)
+
+
+def _walk_job(density: LogDensity, proposal: Proposal, job: tuple[Walk, list[Dice]]) -> Walk:
+    return _walk_legs(density, proposal, *job, advance=lambda steps: None)

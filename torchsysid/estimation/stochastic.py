@@ -1,0 +1,224 @@
+"""``fit`` for a ``StateSpace``, and the methods ``"gpo"`` and ``"spsa"`` for any model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsysid.estimation.monitor import Finding, Monitor, Stop
+from torchsysid.estimation.problem import Problem
+from torchsysid.estimation.stochastic_check import (
+    MOST_NOISE,
+    RUNS,
+    Curvature,
+    Repeats,
+    add_particles,
+    curvature_at,
+    quieten,
+)
+from torchsysid.estimation.stochastic_search import Searcher
+from torchsysid.optim.gaussian_process.region import Region
+from torchsysid.optim.gaussian_process.search import Search, Settings
+
+#: In units of the log-likelihood: a gain worth more search, one that denies convergence, and the largest
+#: difference between two searches that agree.
+WORTHWHILE, UNCONVERGED, AGREEMENT = 0.1, 0.5, 1.0
+MOST_SEARCHES, MOST_EXTENSIONS = 3, 4
+#: Where there is no noise, an improvement counts if it is more than this share of the loss.
+PROGRESS = 1e-6
+
+
+class _End(NamedTuple):
+    """A search, fresh runs at its estimate, and the particles with which it searched."""
+
+    search: Search
+    repeats: Repeats
+    particles: int
+
+
+def fit_noisily(
+    problem: Problem, method: str, monitor: Monitor, seed: int, batch_size: int | None
+) -> Finding:
+    """Search without gradients. ``details`` holds what the report and the plots need."""
+    searcher = Searcher(problem, monitor, seed)
+    if batch_size is not None and method not in ("spsa", "random_search"):
+        raise ValueError("GPO needs the whole data at each point. Drop batch_size, or use method='spsa'")
+    try:
+        if not searcher.filtered:
+            finding = _without_noise(searcher, method, batch_size)
+        elif method in ("spsa", "random_search"):
+            finding = _by_optimizer(searcher, method, batch_size)
+        else:
+            finding = _by_gpo(searcher, local=method == "local")
+    except (Stop, KeyboardInterrupt) as stop:
+        theta = problem.free.values() if monitor.best is None else monitor.best
+        finding = Finding(theta, False, str(stop) or "the fit was interrupted")
+    details = {**(finding.details or {}), **_path(searcher)}
+    return finding._replace(theta=finding.theta.to(problem.free.device), details=details)
+
+
+def _by_gpo(searcher: Searcher, local: bool) -> Finding:
+    """Independent searches until two agree. The best goes on while fresh runs show a slope."""
+    monitor, allowance, likelihood = searcher.monitor, searcher.allowance, searcher.problem.filter
+
+    def finish(search: Search, count: int) -> _End:
+        search = searcher.climb(search, count)
+        particles = likelihood.particles
+        return _End(search, _repeats(searcher, search.estimate), particles)
+
+    ends: list[_End] = []
+    for _ in range(1 if local else MOST_SEARCHES):
+        ends.append(finish(searcher.new_search(0.1 if local else 1.0), allowance))
+        ends.sort(key=lambda end: end.repeats.loss)
+        searcher.bar = ends[0].repeats.loss
+        if _agreeing(ends) > 1 or monitor.remaining < allowance or searcher.bar == math.inf:
+            break
+
+    agreed, searcher.bar = _agreeing(ends), math.inf
+    for extension in range(MOST_EXTENSIONS + 1):
+        search, repeats, particles = ends[0]
+        searcher.latest = search
+        deviations = Region(search.centre, search.shape / (2 * min(search.level, 1e4)))
+        curvature = _curvature(searcher, search.estimate, repeats, deviations)
+        zoomed = search.level < 5 or search.noise_limited
+        settled = zoomed and curvature.gain < WORTHWHILE * max(1, repeats.noise / 0.5)
+        if settled or repeats.loss == math.inf or extension == MOST_EXTENSIONS or not monitor.remaining:
+            break
+        ends[0] = finish(search if particles == likelihood.particles else search.afresh(), allowance // 2)
+    finding = _judged(searcher, search.estimate, repeats, curvature, zoomed)
+    if finding.converged and agreed < min(len(ends), 2):
+        finding = finding._replace(message=f"{finding.message}, but no other search found this maximum")
+    return finding._replace(ends=tuple(sorted(end.repeats.loss for end in ends)), agreed=agreed)
+
+
+def _agreeing(ends: list[_End]) -> int:
+    best = ends[0].repeats
+    return sum(end.repeats.loss < best.loss + AGREEMENT + 2 * best.error for end in ends)
+
+
+def _by_optimizer(searcher: Searcher, method: str, batch_size: int | None) -> Finding:
+    """The second half of the budget gets more particles if the filter is too noisy by then."""
+    budget = searcher.monitor.max_evaluations or 5 * searcher.allowance
+    estimate, looked = searcher.start, False
+    for estimate, _ in searcher.steps(method, batch_size, budget):
+        if not looked and searcher.monitor.evaluations > budget / 2:
+            add_particles(searcher.problem, searcher.noise_at(estimate))
+            looked = True
+    repeats = _repeats(searcher, estimate)
+    guess = Region(estimate, torch.diag(torch.full_like(estimate, 0.03**2)))
+    return _judged(searcher, estimate, repeats, _curvature(searcher, estimate, repeats, guess), True)
+
+
+def _without_noise(searcher: Searcher, method: str, batch_size: int | None) -> Finding:
+    """Until the loss has long stopped falling."""
+    monitor, n = searcher.monitor, len(searcher.start)
+
+    def rounds() -> Iterator[tuple[Tensor, float]]:
+        search = searcher.new_search()
+        while monitor.remaining and monitor.evaluations < (
+            monitor.max_evaluations or 10 * searcher.allowance
+        ):
+            searcher.advance(search, monitor.remaining)
+            yield search.points[search.losses.argmin()], search.losses.min().item()
+
+    budget = monitor.max_evaluations or 20_000 * n
+    steps = rounds() if method == "gpo" else searcher.steps(method, batch_size, budget)
+    patience = 20 + 2 * n if method == "gpo" else 200 + 50 * n
+    best, least, level, since = searcher.start, math.inf, math.inf, 0
+    for step, (estimate, loss) in enumerate(steps):
+        if batch_size is not None:  # only the whole data can judge
+            loss = searcher.check(estimate[None]).item() if step % 10 == 0 else math.inf
+        if loss < least:
+            best, least = estimate, loss
+        if least + PROGRESS * abs(least) < level:
+            level, since = least, step
+        if step - since > patience:
+            return Finding(searcher.box.from_unit(best), True, f"the loss did not fall in {patience} steps")
+    message = f"the budget of {monitor.evaluations} evaluations was spent before the fit converged"
+    return Finding(searcher.box.from_unit(best), False, message)
+
+
+def _repeats(searcher: Searcher, estimate: Tensor) -> Repeats:
+    return quieten(searcher.problem, lambda: searcher.check(estimate.expand(RUNS, -1)))
+
+
+def _curvature(searcher: Searcher, estimate: Tensor, repeats: Repeats, deviations: Region) -> Curvature:
+    limits = searcher.lower, searcher.upper
+    return curvature_at(searcher.check, estimate, repeats, limits, deviations, searcher.generator)
+
+
+def _judged(
+    searcher: Searcher, estimate: Tensor, repeats: Repeats, curvature: Curvature, zoomed: bool
+) -> Finding:
+    """The fit has converged if fresh runs find no slope, not because a budget has ended."""
+    theta, particles = searcher.box.from_unit(estimate), int(searcher.problem.filter.particles)
+    if repeats.loss == math.inf:
+        return Finding(theta, False, "every candidate failed")
+    searcher.report(estimate, repeats.loss)
+    converged, spent = False, f"after {searcher.monitor.evaluations} evaluations"
+    if repeats.noise > 2 * MOST_NOISE:
+        message = (
+            f"the filter's log-likelihood has a standard deviation of {repeats.noise:.2g} even with {particles:,} "
+            "particles. Widen the measurement noise, or give the model a proposal"
+        )
+    elif curvature.gain == math.inf:
+        message = "the likelihood's slope could not be measured around the estimate"
+    elif curvature.gain > UNCONVERGED:
+        message = f"the log-likelihood could still rise by {curvature.gain:.2g} or more {spent}"
+    elif not zoomed:
+        message = f"the search had not closed in on a maximum {spent}"
+    else:
+        converged = True
+        message = f"fresh filter runs put the log-likelihood about {curvature.gain:.2f} below its maximum"
+    slope = searcher.box.slope(theta)
+    details = {
+        "loss": repeats.loss,
+        "loss_error": repeats.error,
+        "noise": repeats.noise,
+        "particles": particles,
+        "covariance": curvature.covariance * slope * slope[:, None],
+        "on_bound": curvature.on_bound,
+        "undetermined": curvature.undetermined,
+    }
+    return Finding(theta, converged, message, (repeats.loss,), 1, details)
+
+
+def _path(searcher: Searcher) -> dict[str, Any]:
+    """The estimates by iteration and, after GPO, its evaluations and its model of the loss."""
+    if not searcher.trail:
+        return {}
+    steps, estimates = zip(*searcher.trail, strict=True)
+    details = {"steps": torch.tensor(steps, device="cpu"), "estimates": torch.stack(estimates)}
+    search = searcher.latest
+    if search is not None and (ridges := _ridges(search, searcher.settings)) is not None:
+        points, *curves = ridges
+        values = searcher.box.from_unit(points).diagonal(dim1=0, dim2=2).T
+        details["surrogate"] = torch.stack([values, *curves])
+        details.update(points=searcher.box.from_unit(search.points), losses=search.losses)
+    return details
+
+
+def _ridges(search: Search, settings: Settings) -> list[Tensor] | None:
+    """For each entry a line through the estimate on which the others follow it: ``[n, points, n]``.
+
+    With it come the surrogate's mean loss and both ends of its 95% band, each ``[n, points]``.
+    """
+    if search.hyper is None:
+        return None
+    from torchsysid.optim.gaussian_process.landscape import FIT_ERRORS
+
+    along = torch.linspace(-1, 1, 41, dtype=torch.float64, device="cpu")[:, None]
+    points = search.estimate + along * (search.shape / search.region.width[:, None])[:, None]
+    points = points.clamp(search.lower, search.upper)
+    try:
+        landscape = search.landscape(settings)
+        laws = [landscape.posterior(line) for line in points]
+    except FIT_ERRORS:
+        return None
+    mean = torch.stack([mean for mean, _ in laws])
+    band = 1.96 * torch.stack([covariance.diagonal() for _, covariance in laws]).clamp(min=0).sqrt()
+    return [points, *(landscape.to_loss(heights) for heights in (mean, mean - band, mean + band))]
