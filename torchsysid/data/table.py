@@ -190,6 +190,25 @@ class Data:
             result[:, found[0]] = self._sd_column(key, given) if isinstance(given, str) else given
         return result
 
+    def counted_from(self, origin: pd.Timestamp | None) -> Data:
+        """The same rows, with their dates counted in days from ``origin``. Times that are numbers stay."""
+        if self.origin is None or origin is None or self.origin is origin:
+            return self
+        if (origin.tz is None) != (self.origin.tz is None):
+            raise ValueError(f"dates such as {self.origin} and {origin} need a time zone both, or neither")
+        part = copy.copy(self)
+        part.origin, part.times = origin, self.times + (self.origin - origin) / pd.Timedelta(days=1)
+        part.times.flags.writeable = False
+        return part
+
+    def with_rows(self, times: np.ndarray, columns: Mapping[str, np.ndarray]) -> Data:
+        """Other rows for the first experiment, with its label and on its clock."""
+        clock = "t" + "_" * max(map(len, columns), default=0)  # a name that no column has
+        part = Data({**columns, clock: np.zeros(len(times))}, time=clock)
+        part._sheet.values[-1], part.origin = times, self.origin
+        part._arrange(times.copy(), np.zeros(len(times), dtype=np.int64), self.experiments[:1])
+        return part
+
     def index_frame(self) -> pd.DataFrame:
         """The experiment and time columns, those that the table has, in the table's order."""
         return self._frame([index for index in (self._experiment, self._time) if index is not None])

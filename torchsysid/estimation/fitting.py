@@ -17,6 +17,7 @@ from torchsysid.estimation.monitor import Finding, Monitor, Stop
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.random_search import search_randomly
 from torchsysid.estimation.result import Result
+from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.models.ode import ODE
 
 METHODS = ("auto", "local", "random_search", "gpo", "spsa")
@@ -54,11 +55,35 @@ def fit(
         except (Stop, KeyboardInterrupt) as stop:
             theta = problem.free.values() if monitor.best is None else monitor.best
             finding = Finding(theta, False, str(stop) or "the fit was interrupted")
-        loss = float(problem.losses(finding.theta[None]))
-        if not math.isfinite(loss):
-            raise RuntimeError(_all_failed(problem, method, finding))
-    assign(problem.free.tensors, finding.theta)
-    return Result(problem, finding, loss, monitor)
+        return _conclude(problem, method, finding, monitor, problem_options)
+
+
+def _conclude(
+    problem: Problem, method: str, finding: Finding, monitor: Monitor, options: dict[str, Any]
+) -> Result:
+    """Put the estimate into the model, unless the model fails there."""
+    free, details = problem.free, finding.details or {}
+    before = free.values()
+    assign(free.tensors, finding.theta)
+    fitted = Fitted.of(problem, finding.theta, options, sign=True)
+    fitted.noise = details.get("noise", 0.0 if fitted.is_ode else math.inf)
+    loss = details.get("loss", monitor.loss if fitted.signature is None else fitted.signature[0].item())
+    if not math.isfinite(loss):
+        assign(free.tensors, before)
+        raise RuntimeError(_all_failed(problem, method, finding))
+    return Result(
+        fitted,
+        list(free.names),
+        free.split(finding.theta.clone()),
+        loss,
+        finding.converged,
+        finding.message,
+        monitor.evaluations,
+        monitor.history,
+        list(finding.ends),
+        finding.agreed,
+        details,
+    )
 
 
 def _run(problem: Problem, method: str, monitor: Monitor, seed: int, batch_size: int | None) -> Finding:

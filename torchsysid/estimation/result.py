@@ -1,15 +1,224 @@
-"""What a fit found."""
+"""What a fit found, and how far it can be trusted."""
 
 from __future__ import annotations
 
-from torchsysid.estimation.monitor import Finding, Monitor
-from torchsysid.estimation.problem import Problem
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchsysid.data.table import Data
+from torchsysid.estimation.report import table
+from torchsysid.estimation.simulation import indexed, rows_asked_for
+from torchsysid.estimation.uncertainty import information
+from torchsysid.estimation.uncertainty.bands import predict_ode
+from torchsysid.estimation.uncertainty.fitted import Fitted
+from torchsysid.estimation.uncertainty.forecast import predict_state_space
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
+@dataclass(eq=False, repr=False)
 class Result:
-    """The estimate, its loss, and why the fit stopped."""
+    """An estimate with its uncertainty. It stays as it is when the model is changed or fitted again.
 
-    def __init__(self, problem: Problem, finding: Finding, loss: float, monitor: Monitor) -> None:
-        self.params = problem.free.split(finding.theta)
-        self.loss, self.converged, self.message = loss, finding.converged, finding.message
-        self.evaluations, self.history = monitor.evaluations, monitor.history
+    Attributes:
+        names: the free entries, such as ``"growth"`` and ``"x0[1]"``.
+        params: attribute name -> estimate.
+        loss: the sum of squares, or the negative log-likelihood.
+        converged, message: whether the fit ended at an optimum, and why it ended.
+        history: ``(evaluations, loss)`` at each improvement.
+        final_losses: where the independent starts ended, sorted. ``agreed`` of them reached the best.
+        details: what only the method that ran knows.
+    """
+
+    fitted: Fitted
+    names: list[str]
+    params: dict[str, Tensor]
+    loss: float
+    converged: bool
+    message: str
+    evaluations: int
+    history: list[tuple[int, float]]
+    final_losses: list[float]
+    agreed: int
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return table.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return table.as_html(self)
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each free entry: estimate, stderr, the interval from lower to upper, and a note."""
+        return table.parameter_frame(self, level)
+
+    @property
+    def model_name(self) -> str:
+        return type(self.fitted.models[0]).__name__
+
+    @property
+    def engine(self) -> str:
+        """``"compiled"`` or ``"torch"``."""
+        return str(self.fitted.options["engine"])
+
+    @property
+    def particles(self) -> int | None:
+        """How many a ``StateSpace`` fit ended with. It adds more where the filter is too noisy."""
+        return None if self.fitted.is_ode else int(self.fitted.options["particles"])
+
+    @cached_property
+    def information(self) -> information.Information:
+        """The curvature of the loss at the estimate, from which the standard errors come."""
+        if self.fitted.is_ode:
+            return information.of_ode(self.fitted, self.loss)
+        return information.of_state_space(self.fitted, self.details)
+
+    @property
+    def stderr(self) -> dict[str, Tensor]:
+        """Like ``params``. Infinite where the data cannot determine an entry, and NaN on a bound."""
+        return self.split(self.information.covariance.stderr)
+
+    def split(self, whole: np.ndarray) -> dict[str, Tensor]:
+        """``[..., entries]`` -> attribute name -> ``[..., *shape]``."""
+        parts = torch.tensor(whole).split([value.numel() for value in self.params.values()], dim=-1)
+        return {
+            name: part.reshape(whole.shape[:-1] + value.shape).to(value.device)
+            for (name, value), part in zip(self.params.items(), parts, strict=True)
+        }
+
+    @property
+    def covariance(self) -> pd.DataFrame:
+        """Between all the free entries, NaN for those without a standard error."""
+        covariance, entries = self.information.covariance, np.arange(len(self.names))
+        known = np.isfinite(covariance.stderr)
+        matrix = np.where(known[:, None] & known, covariance.among(entries, entries), np.nan)
+        return pd.DataFrame(matrix, index=self.names, columns=self.names)
+
+    @property
+    def correlation(self) -> pd.DataFrame:
+        stderr = self.information.covariance.stderr
+        return (self.covariance / stderr).div(stderr, axis=0)
+
+    @property
+    def on_bound(self) -> list[str]:
+        """The entries that lie on a bound."""
+        return [self.names[k] for k in np.flatnonzero(self.information.covariance.on_bound)]
+
+    @property
+    def unidentifiable(self) -> list[list[str]]:
+        """Each set of entries that can change together without changing the fit."""
+        return [[self.names[k] for k in entries] for entries in self.information.covariance.combinations()]
+
+    @property
+    def log_likelihood(self) -> float:
+        """For least squares, that of normal errors."""
+        return self.information.log_likelihood(self.loss) if self.fitted.is_ode else -self.loss
+
+    @property
+    def log_likelihood_error(self) -> float:
+        """The Monte Carlo error of a particle filter's log-likelihood, and otherwise 0."""
+        return 0.0 if self.fitted.is_ode else float(self.details.get("loss_error", math.nan))
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. A variance that least squares estimates counts as a parameter."""
+        return 2 * self._size - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion."""
+        return math.log(self.information.count) * self._size - 2 * self.log_likelihood
+
+    @property
+    def _size(self) -> int:
+        return len(self.names) + math.isfinite(self.information.dof)
+
+    def predict(self, data: Any = None, *, level: float | None = 0.95) -> pd.DataFrame:
+        """The states and outputs at the estimate, with a row for each row asked for.
+
+        An output ``y`` comes with a confidence band for its mean, ``y_lower`` to ``y_upper``, and a band for a
+        new measurement, ``y_prediction_lower`` to ``y_prediction_upper``. A ``StateSpace`` predicts each row
+        from the measurements in the rows before it.
+
+        Args:
+            data: a ``Data`` or times, by default the fitted data. Dates count from the fitted data's first.
+            level: of the bands, or ``None`` to leave them out.
+        """
+        return self.predict_rows(self._rows(data), level)
+
+    def predict_rows(self, data: Data, level: float | None) -> pd.DataFrame:
+        """``predict`` for data whose times are taken as they are."""
+        run = predict_ode if self.fitted.is_ode else predict_state_space
+        return run(self.fitted, data, None if level is None else self.information, level)
+
+    def residuals(self, data: Data | None = None) -> pd.DataFrame:
+        """The measurements less their predictions, by default for the fitted data."""
+        data, outputs = self._rows(data), list(self.fitted.outputs)
+        measured = self.fitted.measurements(data)
+        if np.isnan(measured).all():
+            raise ValueError(f"the data hold no measurement of {outputs}. Their columns are {data.columns}")
+        errors = measured - self.predict_rows(data, None)[outputs].to_numpy()
+        return indexed(data, dict(zip(outputs, errors.T, strict=True)))
+
+    def rmse(self, data: Data | None = None) -> dict[str, float]:
+        """Each output's root mean square error, on other data or by default on the fitted data."""
+        if data is None:
+            return dict(self._own_rmse)
+        errors = self.residuals(data)
+        return {name: math.sqrt((errors[name] ** 2).mean()) for name in self.fitted.outputs}
+
+    @cached_property
+    def _own_rmse(self) -> dict[str, float]:
+        return self.fitted.frozen_rmse() or self.rmse(self.fitted.data)
+
+    def _rows(self, data: Any) -> Data:
+        own = self.fitted.data
+        return own if data is None else rows_asked_for(self.fitted.models[0], data).counted_from(own.origin)
+
+    def plot(
+        self,
+        data: Data | None = None,
+        *,
+        experiments: Sequence[Hashable] | None = None,
+        level: float | None = 0.95,
+    ) -> Figure:
+        """The fit with its bands over the data, for each output and experiment (by default the first twelve).
+
+        For a ``StateSpace`` without ``data`` or ``experiments``: its hidden states, and how the search went.
+        """
+        from torchsysid.estimation.report.fit_plots import plot_fit
+        from torchsysid.estimation.stochastic_plot import plot_state_space
+
+        if not self.fitted.is_ode and data is None and experiments is None:
+            fitted = self.fitted
+            return plot_state_space(
+                fitted.problem().model, fitted.data, fitted.theta, self.names, self.details
+            )
+        return plot_fit(self, self._rows(data), experiments, level)
+
+    def plot_residuals(self, data: Data | None = None) -> Figure:
+        """Each output's residuals over time, and their autocorrelation."""
+        from torchsysid.estimation.report.fit_plots import plot_residuals
+
+        return plot_residuals(self, self._rows(data))
+
+    def plot_convergence(self) -> Figure:
+        """The best loss against the evaluations."""
+        from torchsysid.estimation.report.fit_plots import plot_convergence
+
+        return plot_convergence(self)
+
+    def plot_starts(self) -> Figure:
+        """The sorted final losses of the independent starts."""
+        from torchsysid.estimation.report.fit_plots import plot_starts
+
+        return plot_starts(self)

@@ -38,13 +38,8 @@ def simulate(
 
     The other options are those of ``Problem``. An output takes the column of a state of the same name.
     """
-    given = isinstance(times_or_data, Data)
-    data = times_or_data if given else _data_at(times_or_data)
+    given, data = isinstance(times_or_data, Data), rows_asked_for(model, times_or_data)
     check_arguments(model, data, engine)
-    if not given and (needed := [*names_of(model, "inputs"), *getattr(model, "impulses", ())]):
-        raise ValueError(
-            f"the model reads the columns {needed}, so give simulate a sysid.Data that holds them, not times alone"
-        )
     if isinstance(model, ODE):
         simulator = Simulator(model, data, engine, settings_for(rtol, atol, max_steps), from_zero=not given)
         values, status = simulator(simulator.objective.free.values()[None])
@@ -54,9 +49,14 @@ def simulate(
             )
         columns = dict(zip(simulator.columns, values[0].T.cpu().numpy(), strict=True))
     else:
-        from torchsysid.filtering.likelihood import simulate_states
+        from torchsysid.filtering.simulation import simulate_states
 
         columns = simulate_states(model, data, seed)
+    return indexed(data, columns)
+
+
+def indexed(data: Data, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+    """The columns, after the data's experiment and time."""
     index = data.index_frame()
     return pd.concat([index, pd.DataFrame(columns, index=index.index)], axis=1)
 
@@ -93,8 +93,15 @@ class Simulator:
         return values, status
 
 
-def _data_at(times: Any) -> Data:
+def rows_asked_for(model: Any, times: Any) -> Data:
+    """A ``Data`` as it is, or one made of times."""
+    if isinstance(times, Data):
+        return times
     if isinstance(times, pd.DataFrame | dict):
-        raise TypeError("simulate takes times or a sysid.Data. Wrap the table: sysid.Data(table, time=...)")
+        raise TypeError("expected times or a sysid.Data. Wrap the table: sysid.Data(table, time=...)")
+    if needed := [*names_of(model, "inputs"), *getattr(model, "impulses", ())]:
+        raise ValueError(
+            f"the model reads the columns {needed}, so give it a sysid.Data that holds them, not times alone"
+        )
     times = times.detach().cpu() if isinstance(times, Tensor) else times
     return Data({"t": np.atleast_1d(np.asarray(times))})

@@ -1,0 +1,148 @@
+"""The fit over the data, its residuals, and how the search went."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
+
+from torchsysid.data.table import Data
+from torchsysid.estimation.report.figures import Figure, label, panels
+from torchsysid.estimation.uncertainty.bands import BANDS, deviations
+from torchsysid.models.base import names_of
+
+if TYPE_CHECKING:
+    from torchsysid.estimation.result import Result
+
+MOST_EXPERIMENTS, CURVE_POINTS, MOST_LAGS = 12, 300, 40
+
+
+def plot_fit(
+    result: Result, data: Data, experiments: Sequence[Hashable] | None, level: float | None
+) -> Figure:
+    outputs = result.fitted.outputs
+    shown = data.experiments[:MOST_EXPERIMENTS] if experiments is None else list(experiments)
+    count = len(shown) * len(outputs)
+    columns = 1 if len(shown) == 1 and count < 4 else len(outputs) if 1 < len(outputs) < 5 else min(count, 3)
+    figure, grid = panels(count, columns, width=7.5 if columns == 1 else 4.2)
+    for number, experiment in enumerate(shown):
+        part = data[experiment]
+        rows = _finer(result, part) if result.fitted.is_ode else part
+        curve, measured = result.predict_rows(rows, level).iloc[rows.order], result.fitted.measurements(part)
+        for k, name in enumerate(outputs):
+            axes, x = grid[number * len(outputs) + k], _abscissa(rows)[rows.order]
+            size = 4 if len(part) < 200 else 1.5
+            axes.plot(
+                _abscissa(part), measured[:, k], "o", color="0.15", markersize=size, label="data", zorder=3
+            )
+            axes.plot(x, curve[name], color="C0", label="fit", zorder=2 if len(part) < 200 else 4)
+            if level is not None:
+                ends = [curve[name + ending] for ending in BANDS]
+                style: dict[str, Any] = {"color": "C0", "linewidth": 0}
+                axes.fill_between(x, *ends[:2], alpha=0.35, label=f"{100 * level:g}% confidence", **style)
+                axes.fill_between(x, *ends[2:], alpha=0.13, label=f"{100 * level:g}% prediction", **style)
+            _time_axis(axes, data, name, f"experiment {experiment}" * (len(data.experiments) > 1))
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    if experiments is None and len(shown) < len(data.experiments):
+        figure.suptitle(
+            f"The first {len(shown)} of {len(data.experiments)} experiments. Choose with experiments="
+        )
+    return figure
+
+
+def plot_residuals(result: Result, data: Data) -> Figure:
+    outputs, table = result.fitted.outputs, result.residuals(data)
+    residuals = (table[list(outputs)].to_numpy() / deviations(result.fitted, data))[data.order]
+    experiment = np.repeat(np.arange(len(data.experiments)), np.diff(data.offsets))
+    figure, grid = panels(2 * len(outputs), 2, width=4.6)
+    for name, values, left, right in zip(outputs, residuals.T, grid[::2], grid[1::2], strict=True):
+        present = np.isfinite(values)
+        colours, size = [f"C{e % 10}" for e in experiment[present]], 14 if len(values) < 500 else 3
+        left.scatter(_abscissa(data)[data.order][present], values[present], size, colours, linewidths=0)
+        _time_axis(left, data, f"residual of {name}" + " / sd" * bool(result.fitted.data.sd))
+        correlations = autocorrelation(values[present], experiment[present])
+        lags, limit = 1 + np.arange(len(correlations)), 1.96 / np.sqrt(max(present.sum(), 1))
+        right.axhspan(-limit, limit, color="0.9", label="95% for white noise")
+        right.bar(lags, correlations, width=0.4)
+        right.set_ylim(-1, 1)
+        right.locator_params(axis="x", integer=True)
+        label(right, "lag, in measurements", "autocorrelation")
+        for axes in (left, right):
+            axes.axhline(0, color="0.3", linewidth=0.8)
+    grid[1].legend(frameon=False, loc="lower right")
+    return figure
+
+
+def autocorrelation(values: np.ndarray, experiment: np.ndarray) -> np.ndarray:
+    """About zero, from lag 1 on, over pairs from the same experiment."""
+    most = min(MOST_LAGS, np.bincount(experiment, minlength=1).max() // 2)
+    products = [
+        (values[k:] * values[:-k])[experiment[k:] == experiment[:-k]].sum() for k in range(1, most + 1)
+    ]
+    return np.array(products) / max(values @ values, 1e-300)
+
+
+def plot_convergence(result: Result) -> Figure:
+    figure, (axes,) = panels(1, 1, 6, 3.5)
+    evaluations, losses = np.array([*result.history, (result.evaluations, result.loss)]).T
+    axes.step(evaluations, losses, where="post", marker=".")
+    _loss_axis(axes, losses, "evaluations", "loss of the best point so far")
+    return figure
+
+
+def plot_starts(result: Result) -> Figure:
+    figure, (axes,) = panels(1, 1, 6, 3.5)
+    losses = np.array(result.final_losses or [result.loss])
+    ranks, agreed, failed = 1 + np.arange(len(losses)), max(result.agreed, 1), int(np.isinf(losses).sum())
+    axes.plot(ranks[:agreed], losses[:agreed], "o", markersize=4, label=f"{agreed} reached the best")
+    axes.plot(ranks[agreed:], losses[agreed:], "o", markersize=4, color="0.6")
+    axes.legend(frameon=False)
+    axes.locator_params(axis="x", integer=True)
+    _loss_axis(axes, losses, "starts, sorted" + f" ({failed} failed)" * bool(failed), "final loss")
+    return figure
+
+
+def _loss_axis(axes: Axes, losses: np.ndarray, x: str, y: str) -> None:
+    finite = losses[np.isfinite(losses)]
+    if len(finite) and np.ptp(finite) > 10 * np.abs(finite.min()):
+        axes.set_yscale("log" if finite.min() > 0 else "symlog")
+    label(axes, x, y)
+
+
+def _abscissa(data: Data) -> np.ndarray:
+    if data.origin is None:
+        return data.times
+    return (data.origin.tz_localize(None) + pd.to_timedelta(data.times, unit="D")).to_numpy()  # type: ignore[no-any-return]
+
+
+def _time_axis(axes: Axes, data: Data, y: str, title: str = "") -> None:
+    if data.origin is not None:
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+    label(axes, data.time_name or "row", y, title)
+
+
+def _finer(result: Result, part: Data) -> Data:
+    """One experiment with more rows between its own, for a smooth curve. Inputs pass over their empty cells."""
+    model = result.fitted.models[0]
+    t0 = getattr(model, "t0", None)
+    first, last = part.times.min(), part.times.max()
+    first = t0 if isinstance(t0, int | float) and 0 < first - t0 < last - first else first
+    extra = np.setdiff1d(np.linspace(first, last, CURVE_POINTS * (len(part) < CURVE_POINTS)), part.times)
+    table = {
+        name: np.append(part.column(name), np.full(len(extra), np.nan))
+        for name in (*names_of(model, "inputs"), *model.impulses)
+    }
+    for name in filter(
+        part.has, (given for given in result.fitted.data.sd.values() if isinstance(given, str))
+    ):
+        values = part.column(name)[part.order]
+        known = np.isfinite(values)
+        if known.any():
+            table[name] = np.interp(
+                np.append(part.times, extra), part.times[part.order][known], values[known]
+            )
+    return part.with_rows(np.append(part.times, extra), table)

@@ -1,0 +1,191 @@
+"""Standard errors from the curvature of the loss at the estimate."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchsysid.data.cells import matches
+from torchsysid.estimation.surface import Surface
+from torchsysid.estimation.uncertainty.covariance import Covariance, count_columns, roots, squares
+from torchsysid.estimation.uncertainty.fitted import Fitted
+
+#: The solver's tolerance here, at which a flat direction stands out from its error.
+RTOL = 1e-10
+#: An entry is on its bound within this share of its range and of its standard error.
+NEAR = 1e-3
+
+
+@dataclass(frozen=True)
+class Information:
+    """What the data say about the parameters.
+
+    Attributes:
+        count: the number of measurements.
+        dof: the degrees of freedom of an estimated variance. Infinite where none is estimated.
+        unit: the rise in the loss that is one unit of chi-squared: the variance, or a half for a likelihood.
+        constant: what is added to the negative log-likelihood by known standard deviations.
+        remarks: on how the standard errors were found, where that was not the usual way.
+    """
+
+    covariance: Covariance
+    count: int
+    dof: float
+    unit: float
+    likelihood: bool
+    constant: float = 0.0
+    remarks: tuple[str, ...] = ()
+
+    def quantile(self, level: float) -> float:
+        """How many standard errors reach to each side. Its square is the F or chi-squared quantile."""
+        from scipy.special import ndtri, stdtrit
+
+        if not (isinstance(level, numbers.Real) and 0 < level < 1):
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+        return float(ndtri(0.5 + level / 2) if math.isinf(self.dof) else stdtrit(self.dof, 0.5 + level / 2))
+
+    def log_likelihood(self, loss: float) -> float:
+        """For least squares that of normal errors, at the likeliest variance unless it is known."""
+        if self.likelihood:
+            return -loss
+        if math.isinf(self.dof):
+            return -loss / 2 - self.constant
+        return -self.count / 2 * (math.log(2 * math.pi * loss / self.count) + 1) if loss else math.inf
+
+
+@np.errstate(all="ignore")
+def of_ode(fitted: Fitted, loss: float) -> Information:
+    """Gauss-Newton's curvature for least squares, and the observed information for a likelihood."""
+    surface, point = fitted.surface()
+    free, remarks = surface.objective.free, []
+    surface, gradient, curvature = precisely(surface, point)
+    count, weights = int(surface.sizes[0].sum()), surface.objective.schedule.measurements()[1]
+    # Flat directions are sought with all entries free, or a ridge that ends on a bound would be missed.
+    root, flat = roots(curvature, free.own, np.zeros(gradient.shape, dtype=bool))
+    undetermined = squares(flat) > squares(root)
+    estimated = not (surface.likelihood or fitted.data.sd)
+    unit = 0.5 if surface.likelihood else loss / count if estimated else 1.0
+    on_bound = _on_bound(surface, point, gradient, curvature, unit)
+    if on_bound.any():
+        root = roots(curvature, free.own, on_bound)[0]
+    dof = count - count_columns(root, free.own) if estimated else math.inf
+    if estimated:
+        unit = loss / dof if dof > 0 else math.nan
+        if dof <= 0:
+            remarks.append("No measurement is left over to estimate the noise. Give sd, or more data.")
+    if not curvature.any():
+        remarks.append("The loss has no usable derivatives at the estimate.")
+    elif surface.likelihood:
+        correction = _observed(surface, point, curvature, root)
+        if correction is None:
+            remarks.append("The loss is not a smooth bowl here, so the expected information was used.")
+        else:
+            root = root @ correction
+    outputs = surface.objective.engine.system.declared.outputs
+    given = {outputs[k] for key in fitted.data.sd for k in matches(key, outputs)}
+    if given and len(given) < len(outputs):
+        remarks.append(f"The sd of {', '.join(name for name in outputs if name not in given)} is taken as 1.")
+
+    index = free.index[:, : free.directions].cpu().numpy()
+    whole = _gathered(index, free.own, free.size, root * np.sqrt(2 * unit), flat, on_bound, undetermined)
+    constant = count / 2 * math.log(2 * math.pi) - weights[weights > 0].log().sum().item()
+    return Information(whole, count, dof, unit, surface.likelihood, constant, tuple(remarks))
+
+
+def of_state_space(fitted: Fitted, details: dict[str, Any]) -> Information:
+    """From the covariance that the fit measured through the filter's noise."""
+    size, count = len(fitted.theta), int(np.isfinite(fitted.measurements(fitted.data)).sum())
+    own, shared = np.zeros(size, dtype=bool), np.full(size, -1)
+    if "covariance" not in details:
+        unknown = Covariance(np.full((size, size), np.nan), np.zeros((size, size)), own, shared, own, own)
+        remark = "The fit was stopped before it had measured the standard errors."
+        return Information(unknown, count, math.inf, 0.5, True, remarks=(remark,))
+    matrix, on_bound, undetermined = (
+        details[key].numpy() for key in ("covariance", "on_bound", "undetermined")
+    )
+    stderr = np.sqrt(matrix.diagonal())
+    scale = np.where(stderr > 0, stderr, 1.0)
+    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
+    root, flat = stderr[:, None] * vectors * np.sqrt(values.clip(0)), np.outer(undetermined, np.ones(size))
+    return Information(
+        Covariance(root, flat, own, shared, on_bound, undetermined), count, math.inf, 0.5, True
+    )
+
+
+def precisely(surface: Surface, point: np.ndarray) -> tuple[Surface, np.ndarray, np.ndarray]:
+    """The surface at ``RTOL`` if the solver manages that, and each job's gradient and curvature on it."""
+    settings = surface.objective.settings
+    tight = surface.on_part(settings=settings._replace(rtol=min(settings.rtol, RTOL)))
+    for candidate in (tight, surface):
+        loss, gradient, curvature = candidate.expansions(point[None])
+        if np.isfinite(loss[0]):
+            return candidate, gradient[0], curvature[0]
+    return surface, np.zeros_like(gradient[0]), np.zeros_like(curvature[0])
+
+
+def _totals(values: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """``[J, D]`` with each shared entry summed over the jobs."""
+    return np.where(own, values, values.sum(axis=0))
+
+
+def _on_bound(
+    surface: Surface, point: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, unit: float
+) -> np.ndarray:
+    (lower, upper, log, width), own = surface.limits, surface.objective.free.own
+    values = point[:, : len(own)]
+    pull, stiffness = _totals(gradient, own), _totals(curvature.diagonal(axis1=1, axis2=2), own)
+    on_bound = np.zeros(values.shape, dtype=bool)
+    for gap, outward in ((values - lower, pull), (upper - values, -pull)):
+        close = gap <= NEAR * width * np.where(log, values, 1.0)
+        on_bound |= close & ((gap**2 * stiffness <= 2 * unit * NEAR**2) | (outward > gap * stiffness))
+    return on_bound
+
+
+def _observed(surface: Surface, point: np.ndarray, fisher: np.ndarray, root: np.ndarray) -> np.ndarray | None:
+    """What turns the root for Fisher's information into that for the Hessian, from differences of gradients."""
+    (lower, upper, _, _), own = surface.limits, surface.objective.free.own
+    size, values = len(own), point[:, : len(own)]
+    step = np.fmin(
+        1e-3 * _totals(fisher.diagonal(axis1=1, axis2=2), own) ** -0.5, 1e-4 * magnitudes(surface, values)
+    )
+    ends = np.clip([values + step, values - step], lower, upper)
+    points = np.tile(point, (2, size, 1, 1))
+    for k in range(size):
+        points[:, k, :, k] = ends[..., k]
+    losses, gradients, _ = surface.expansions(points.reshape(-1, *point.shape))
+    if not np.isfinite(losses).all():
+        return None
+    hessian = (gradients[:size] - gradients[size:]).transpose(1, 2, 0) / (ends[0] - ends[1])[:, None, :]
+    used = root.any(axis=1)
+    used[:, ~own] = used[:, ~own].any(axis=0)
+    correction, flat = roots(root.mT @ (hessian + hessian.mT) @ root / 2, own, ~used)
+    # At a kink, as in a Laplace likelihood, differences see a curvature that is not there.
+    return None if flat.any() or (squares(correction)[used] < 0.1).any() else correction
+
+
+def magnitudes(surface: Surface, values: np.ndarray) -> np.ndarray:
+    """A large change in each of the free local entries."""
+    _, _, log, width = surface.limits
+    return np.where(log, values, np.minimum(width, np.abs(values) + 0.01 * width))
+
+
+def _gathered(index: np.ndarray, own: np.ndarray, size: int, *local: np.ndarray) -> Covariance:
+    """The rows of ``[J, D, ...]`` arrays by whole entry. An entry that no job sees is undetermined."""
+    flat = np.zeros((size, len(own)))
+    flat[:, own.argmax()] = 1.0
+    blank = Covariance(
+        np.zeros_like(flat),
+        flat,
+        own,
+        len(index) + np.arange(size),
+        np.zeros(size, bool),
+        np.ones(size, bool),
+    )
+    for whole, part in zip((blank.root, blank.flat, blank.on_bound, blank.undetermined), local, strict=True):
+        whole[index] = part
+    blank.group[index] = np.where(own, np.arange(len(index))[:, None], -1)
+    return blank
