@@ -33,6 +33,10 @@ class TooLarge(Unsupported):
     """The model has so much arithmetic that torch's own kernels do as well."""
 
 
+class KeptTensor(RuntimeError):
+    """A model reads what it computed while it was traced. Those are example values, with no gradient."""
+
+
 def step_aside(reason: object, engine: str = "the torch engine") -> None:
     """Warn, at the user's line, that the torch engine takes over."""
     message = f"{reason}. The model runs on {engine}, which is slower"

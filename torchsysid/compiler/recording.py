@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchsysid.compiler import lowering
-from torchsysid.compiler.errors import TooLarge, Unsupported
+from torchsysid.compiler.errors import KeptTensor, TooLarge, Unsupported
 from torchsysid.compiler.tape import Entry, Indices, Lifted, Literal, View
 
 #: Scalar operations in one tape. Beyond this, torch's own kernels do as well, and compiling takes long.
@@ -148,6 +148,8 @@ class Recording(TorchDispatchMode):
 
     def _adopt(self, tensor: Tensor) -> None:
         """Trace a constant buffer from here on, because a traced value is about to be written into it."""
+        if tensor.untyped_storage() in _computed:
+            raise Unsupported("a write into a buffer that is kept between calls")
         whole = tensor.as_strided((_length(tensor),), (1,), 0)
         before = self._operand(whole)
         self._numbers[tensor.untyped_storage()] = len(self._numbers)
@@ -171,7 +173,7 @@ class Recording(TorchDispatchMode):
             for item in value:
                 self._refuse_kept(item)
         elif isinstance(value, Tensor) and value.untyped_storage() in _computed:
-            raise RuntimeError(
+            raise KeptTensor(
                 "the model reads a tensor that it computed from its parameters, state or inputs in an earlier "
                 "call and kept. Calls for many candidates run side by side, so compute it where it is used"
             )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchsysid.compiler.errors import TooLarge, Unsupported, step_aside
+from torchsysid.compiler.errors import KeptTensor, TooLarge, Unsupported, step_aside
 from torchsysid.ode.dropin.forward import Job
 from torchsysid.ode.dropin.gradients import Solve, solve
 from torchsysid.ode.dropin.handover import hand_over
@@ -34,8 +34,8 @@ def odeint(
     """Solve ``dy/dt = func(t, y)`` from ``y(t[0]) = y0``. It replaces ``torchdiffeq.odeint``.
 
     The function is compiled and solved in float64. Gradients reach ``y0``, ``t`` and every tensor that the
-    function reads. What cannot be compiled, or would not gain, runs on torchdiffeq: fixed-step methods, events,
-    callbacks, large networks and devices other than the CPU.
+    function reads. What cannot be compiled, or would not gain, runs on torchdiffeq: fixed-step methods,
+    events, callbacks, large networks and devices other than the CPU.
 
     Args:
         func: a module or any other callable that returns the derivative, shaped like ``y``.
@@ -59,6 +59,8 @@ def odeint(
             pass
         except Unsupported as refusal:
             reason = str(refusal)
+        except KeptTensor:
+            raise
         except Exception as error:  # if the function is at fault, torchdiffeq raises it again, on real values
             reason = f"cannot trace the function, which raised {error!r}"
         else:

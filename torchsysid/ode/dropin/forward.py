@@ -14,8 +14,6 @@ from torchsysid.ode.dropin.sites import Traced
 from torchsysid.ode.kernel.layout import NOT_FINITE, STIFF, Settings
 from torchsysid.ode.launch import launch
 
-#: The kernel's tolerances are the user's times this, so that it is no less accurate than dopri5.
-TIGHTER = 0.5
 #: The error estimate of a step across a jump can be this much too small.
 JUMP_DOUBT = 100.0
 
@@ -47,14 +45,14 @@ class Job(NamedTuple):
         )
         if field.own.size:
             theta[:, 1 + field.n :] = values[field.own]
-        factor = TIGHTER / JUMP_DOUBT if field.jumps else TIGHTER
+        factor = 1 / JUMP_DOUBT if field.jumps else 1.0
         return cls(
             field, request.grid, Settings(max(factor * rtol, 2e-15), factor * atol, *steps), values, theta
         )
 
-    def rows(self, use: str, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """``[lanes, times, stored]`` from the field's program, and the lanes that were stiff. Raises on failure."""
-        out, status = self._launch(use, False, theta)
+    def rows(self, use: str, theta: np.ndarray, implicit: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """``[lanes, times, stored]`` from one of the field's programs, and the lanes that were stiff."""
+        out, status = self._launch(use, implicit, theta)
         stiff = status.nonzero()[0]
         if len(stiff):
             stiff = np.flatnonzero(status == STIFF)
@@ -85,8 +83,8 @@ def check(status: np.ndarray, what: str) -> None:
         cause = "the state or its derivative blew up or became NaN, or a check in the function failed"
     else:
         cause = (
-            "the solver ran out of steps. Smooth any switch that chatters, shorten the span of time, or loosen "
-            "rtol, atol or max_num_steps"
+            "the solver ran out of steps. Smooth any switch that chatters, shorten the span of time, or "
+            "loosen rtol, atol or max_num_steps"
         )
     where = (
         f" for {len(failed)} of {len(status)} members (the first is {failed[0]})" if len(status) > 1 else ""

@@ -12,7 +12,7 @@ from torchsysid.ode.dropin.forward import Job, check
 from torchsysid.ode.dropin.request import is_transformed
 from torchsysid.ode.dropin.reverse import sweep_back
 
-#: Parameters and states up to which a stiff member's gradient comes from the implicit stepper's sensitivities.
+#: The most states and parameters for which a stiff member's gradient comes from implicit sensitivities.
 MAX_DIRECTIONS = 200
 
 
@@ -28,7 +28,7 @@ def solve(job: Job, y0: Tensor) -> tuple[Tensor, np.ndarray]:
 
 
 class Solve(torch.autograd.Function):
-    """``apply(job, in_torch, t, y0, *captured)``. ``in_torch`` gives gradients that torch can work on further."""
+    """``apply(job, in_torch, t, y0, *captured)``. ``in_torch`` gives the gradients that need torch."""
 
     @staticmethod
     def forward(ctx: Any, job: Job, in_torch: Any, t: Tensor, y0: Tensor, *captured: Tensor) -> Tensor:
@@ -92,7 +92,9 @@ def _pull_back(job: Job, given: np.ndarray, stiff: np.ndarray) -> tuple[np.ndarr
         if status.any():
             hard[:], shared[:] = True, 0.0
     theta = np.hstack([job.theta[hard], np.tile(job.values[field.targets], (hard.sum(), 1))])
-    rows = job.rows("sensitivities", theta)[0].reshape(len(theta), job.grid.length, -1, field.n)
+    rows = job.rows("sensitivities", theta, implicit=True)[0].reshape(
+        len(theta), job.grid.length, -1, field.n
+    )
     # Each row holds the states, and then their sensitivities for the 1 that leads the parameters.
     gradient = np.einsum("tmi,mtdi->md", given[1:, hard], rows[:, 1:, 2:])
     lanes[hard] = gradient[:, : field.width - 1]

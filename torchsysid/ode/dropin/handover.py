@@ -17,7 +17,7 @@ _INTEGERS = (Tensor.__int__, Tensor.__index__)  # they have no gradient to lose
 
 
 def hand_over(func: Any, y0: Any, t: Any, **arguments: Any) -> Any:
-    """``torchdiffeq.odeint``, with the gradient of ``torch.tensor([a * b, c])`` and none through a plain number."""
+    """Call torchdiffeq. ``torch.tensor([a * b, c])`` keeps its gradient, and one that is lost raises."""
     import torchdiffeq
 
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
@@ -108,7 +108,7 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:  # type: ignore[override]
         raise RuntimeError(
-            f"the gradient of odeint would be wrong, because the function turns a tensor that needs a gradient "
-            f"into plain numbers: {ctx.reason}. Use torch's functions, such as torch.exp(k) for math.exp(k), or "
+            "the gradient of odeint would be wrong, because the function turns a tensor that needs one into "
+            f"plain numbers: {ctx.reason}. Use torch's functions, such as torch.exp(k) for math.exp(k), or "
             "call .detach() first where no gradient is meant to pass"
         )

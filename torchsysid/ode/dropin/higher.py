@@ -1,4 +1,4 @@
-"""Gradients that torch must differentiate or batch, which the kernel cannot give. They come from torchdiffeq."""
+"""Gradients that torch must differentiate or batch come from torchdiffeq, as the kernel's are opaque."""
 
 from __future__ import annotations
 
@@ -63,8 +63,8 @@ class InTorch(NamedTuple):
             then.field.rates != now.field.rates
         ):
             raise RuntimeError(
-                "create_graph=True makes odeint call its function again, but the function has changed since the "
-                "solve. Take the gradient before changing it, and put any functional_call inside the function"
+                "create_graph=True makes odeint call its function again, but the function has changed since "
+                "the solve. Take the gradient before changing it, and put any functional_call inside it"
             )
 
 

@@ -1,8 +1,7 @@
 """What a jump of the derivative adds to the gradient, when its moment depends on the state or on parameters.
 
-If the derivative goes from f- to f+ where an edge g(t, x, parameters) is zero, moving the edge by dg moves the
-state by (f+ - f-) dg / g', with g' the edge's rate under f-. Hiskens and Pai, "Trajectory sensitivity analysis
-of hybrid systems", IEEE Transactions on Circuits and Systems I, 2000.
+If the derivative goes from f- to f+ where an edge g(t, x, parameters) is zero, a change dg of the edge moves
+the state by (f+ - f-) dg / g', with g' the edge's rate under f-. This is the saltation of hybrid systems.
 """
 
 from __future__ import annotations
@@ -13,6 +12,7 @@ from torchsysid.compiler.derivatives import push_forward
 from torchsysid.compiler.graph import (
     CONDITIONS,
     ONE,
+    TRUE,
     ZERO,
     Node,
     apply,
@@ -39,47 +39,44 @@ def crossings(
         zip([var("t"), *state], [var("earlier t"), *variables("earlier x", len(rates))], strict=True)
     )
     old = dict(zip(steps, substitute(steps, earlier), strict=True))
+    started = substitute(rates, earlier)
+
+    def slopes_in(nodes: Mapping[Node, Node]) -> list[Node]:
+        # An old branch may have left its domain, as a root does that the switch guards.
+        pairs = zip(map(nodes.__getitem__, rates), started, strict=True)
+        return [blend(equal(slope, slope), slope, start) if slope.risky else slope for slope, start in pairs]
 
     # A step that only follows another, as a comparison of a remainder does, has not crossed its own edge.
-    before = _rebuilt(rates, old, {})
+    before = _rebuilt(rates, old, dict.fromkeys(steps, TRUE))
     live = {step: apply(step.op, *(before[arg] for arg in step.args)) for step in steps}
     crossed = {step: _differ(live[step], old[step]) for step in steps}
-    edges = [_edge(live[step]) for step in steps]
-    slopes = [before[rate] for rate in rates]
+    edges, slopes = [_edge(live[step]) for step in steps], slopes_in(before)
     speeds = push_forward(edges, {var("t"): ONE, **dict(zip(state, slopes, strict=True))})
 
     # Edges that are crossed together are let go one at a time, and share the speed from before them all.
     weights, held = [], dict(crossed)
     for step, speed in zip(steps, speeds, strict=True):
         del held[step]
-        after = _rebuilt(rates, old, held, True)
-        changes = [
-            (a, after[rate] - slope)
-            for a, rate, slope in zip(adjoint, rates, slopes, strict=True)
-            if after[rate] is not slope
-        ]
-        slopes = [after[rate] for rate in rates]
+        previous, slopes = slopes, slopes_in(_rebuilt(rates, old, held))
+        triples = zip(adjoint, previous, slopes, strict=True)
+        change = total(weight * (b - a) for weight, a, b in triples if a is not b)
         starts_on_it = equal(var("elapsed"), 0) & equal(_edge(old[step]), 0)
-        counts = crossed[step] & ~equal(speed, 0) & ~starts_on_it
-        weights.append(blend(counts, total(a * change for a, change in changes) / speed, ZERO))
+        weights.append(blend(crossed[step] & ~equal(speed, 0) & ~starts_on_it, change / speed, ZERO))
     return [blend(equal(weight, 0), ZERO, edge) for edge, weight in zip(edges, weights, strict=True)], weights
 
 
-def _rebuilt(
-    rates: Sequence[Node], old: Mapping[Node, Node], held: Mapping[Node, Node], some: bool = False
-) -> dict[Node, Node]:
-    """Each node, with the steps at their ``old`` values: all of them, or ``some``, where ``held`` says so."""
+def _rebuilt(rates: Sequence[Node], old: Mapping[Node, Node], held: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Each node of the rates, with a step at its ``old`` value where its condition in ``held`` is true."""
     new: dict[Node, Node] = {}
     for node in ordered(rates):
         new[node] = apply(node.op, *(new[arg] for arg in node.args)) if node.args else node
-        if node in old and not some:
+        keep = held.get(node)
+        if keep is TRUE:
             new[node] = old[node]
-        elif node in held:
-            keep = held[node]
-            if node.op in CONDITIONS:
-                new[node] = (keep & old[node]) | (~keep & new[node])
-            else:
-                new[node] = blend(keep, old[node], new[node])
+        elif keep is not None and node.op in CONDITIONS:
+            new[node] = (keep & old[node]) | (~keep & new[node])
+        elif keep is not None:
+            new[node] = blend(keep, old[node], new[node])
     return new
 
 

@@ -20,9 +20,24 @@ from torchsysid.ode.dropin.members import Codebook, Codes, Coupled
 _COPIES = {"clone": 0, "_to_copy": 0, "copy": 1, "fill": 1}
 _PRODUCTS = frozenset(("mm", "addmm", "mv", "addmv", "bmm", "baddbmm"))
 _SWEEPS = frozenset(("cumsum", "cumprod", "_softmax", "_log_softmax"))
+_SYSTEMS = frozenset(("_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex", "linalg_solve_triangular"))
 #: Reduction -> which operand names its axes.
 _REDUCTIONS = {"linalg_vector_norm": 2} | dict.fromkeys(
-    "sum mean prod var.correction std.correction amin amax min max all any logsumexp".split(), 1
+    (
+        "sum",
+        "mean",
+        "prod",
+        "var.correction",
+        "std.correction",
+        "amin",
+        "amax",
+        "min",
+        "max",
+        "all",
+        "any",
+        "logsumexp",
+    ),
+    1,
 )
 
 
@@ -78,12 +93,9 @@ class MemberLowering(Lowering):
     def _output(self, codes: Codes) -> np.ndarray:
         book, part = self.book, len(self.marks["output"])
         shapes = book.division.shapes
-        if len(shapes) == 1:
-            try:
-                codes = np.broadcast_to(codes, shapes[0] or codes.shape)
-            except ValueError:
-                codes = codes[:0]
-        if part >= len(shapes) or codes.size != math.prod(shapes[part]):
+        # Torchdiffeq flattens each part of a tuple, but not a lone tensor.
+        turned = len(shapes) == 1 and codes.squeeze().shape != tuple(n for n in shapes[0] if n != 1)
+        if turned or part >= len(shapes) or codes.size != math.prod(shapes[part]):
             raise Unsupported("a derivative whose shape is not that of the state")
         rows = codes.reshape(-1)[book.division.slots(part)]
         members = np.arange(1, len(rows) + 1)
@@ -113,14 +125,16 @@ class MemberLowering(Lowering):
             return self._along_axes(entry, args, name)
         if name == "native_layer_norm":
             return self._by_rows(entry, args, {0: args[0]}, shape[: -len(args[1])])
-        if name in ("_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex", "linalg_solve_triangular"):
+        if name in _SYSTEMS:
             batch = args[0].shape[:-2]
-            if batch and all(a.shape[: len(batch)] == batch and a.ndim > len(batch) for a in arrays.values()):
-                return (
-                    self._by_rows(entry, args, arrays, batch)
-                    if len(shape) - len(batch) <= 2
-                    else self._by_rows(entry, args, {}, ())
-                )
+            ranks = {a.ndim - len(batch) if a.shape[: len(batch)] == batch else 0 for a in arrays.values()}
+            if (
+                batch
+                and ranks <= {1, 2}
+                and (1 not in ranks or len(shape) == len(batch) + 1)
+                and shape[: len(batch)] == batch
+            ):
+                return self._by_rows(entry, args, arrays, batch)
         return self._by_rows(entry, args, {}, ())
 
     def _product(self, entry: Entry, args: list[Any], name: str) -> list[Codes]:

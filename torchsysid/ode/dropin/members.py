@@ -49,7 +49,7 @@ class Division(NamedTuple):
         return None if (order.ravel() == np.arange(order.size)).all() else order
 
     def guess(self, shape: Sequence[int]) -> np.ndarray:
-        """For each entry of an array, the member that its axes suggest, from 1. All 0 if they suggest none."""
+        """For each entry of an array, the member that its axes suggest, from 1. All 0 if none does."""
         spans = [(i, j) for i in range(len(shape)) for j in range(i + 1, len(shape) + 1)]
         for i, j in spans if self.leading else reversed(spans):
             if math.prod(shape[i:j]) == self.count:
@@ -86,7 +86,6 @@ class Codebook:
             guessing,
         )
         self.base = division.count + 1  # a code is the node's number times this, plus the member from 1
-        self.guessed = False
         self._table: list[Node] = [ZERO]
         self._numbers = {ZERO: 0}
         self._own: dict[bytes, int] = {}
@@ -140,7 +139,6 @@ class Codebook:
         first, personal = self._alike(rows[order])
         index[order] = len(kept) + np.arange(counts[0])
         if guess:
-            self.guessed |= bool(len(first))
             owners = np.zeros_like(owners)
             owners[order] = groups[order] * personal
         return np.concatenate([kept, first]), index, owners

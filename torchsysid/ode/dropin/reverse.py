@@ -76,10 +76,10 @@ def _pulling(field: Field, outputs: Sequence[Node], weights: Sequence[Node], gat
 
 
 def sweep_back(job: Job, theta: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The gradient of ``sum(given * states)`` over all times but the first. ``given`` is ``[times, lanes, n]``.
+    """The gradient of ``sum(given * states)``, both ``[times, lanes, n]``, over all times but the first.
 
-    Returns its part for each lane's state and own values, its part for ``field.shared``, and the statuses. It
-    is garbage if any lane failed.
+    Returns its part for each lane's state and own values, its part for ``field.shared``, and the statuses.
+    It is garbage if any lane failed.
     """
     field, count = job.field, len(theta)
     if field not in _codes:

@@ -1,9 +1,10 @@
-"""Find the field of a function as it is now. Only traces and code are kept, never the function or its tensors."""
+"""Find the field of a function as it is now. Traces and code are kept, but never the function itself."""
 
 from __future__ import annotations
 
-import functools
-from functools import lru_cache
+import contextlib
+import weakref
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ MAX_MEMBER_WORK = 12_000
 MAX_BATCH_WORK = 4_000_000
 #: A member with fewer scalar operations is faster compiled, however large the batch.
 SMALL_MEMBER = 2_500
+#: Scalar operations of a whole batch beyond which its call is not even recorded.
+MAX_RECORDED = 50_000_000
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -45,52 +48,85 @@ def traced(func: Any, request: Request, is_tuple: bool) -> Traced:
         site = _site(source_of(func), shapes, is_tuple)
         if site.func is not None:
             raise Unsupported("a function that calls odeint on itself")
-        return site.trace(func, request.grid.backwards)
+        if site.too_large.get(id(func)) is func:
+            raise TooLarge("what was too large before")
+        try:
+            return site.trace(func, request.grid.backwards)
+        except TooLarge:
+            with contextlib.suppress(TypeError):  # not every object can be referred to weakly
+                site.too_large[id(func)] = func
+            raise
 
 
 def source_of(func: Any) -> Any:
     """What stays the same when a function is made afresh: its code, or its class."""
-    while isinstance(func, functools.partial):
+    while isinstance(func, partial):
         func = func.func
     return getattr(func, "__code__", None) or type(func)
 
 
 class _Site:
-    """Functions with one source, called on states of the same shapes. The tracer notices all other changes."""
+    """Functions with one source, on states of the same shapes. The tracer notices all other changes."""
 
     def __init__(self, source: Any, shapes: Shapes, is_tuple: bool) -> None:
         self.shapes, self.is_tuple = shapes, is_tuple
         self.func: Any = None
+        self.too_large: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         with torch.inference_mode(False):
             examples = {
                 str(k): torch.ones(shape, dtype=torch.float64, device="cpu") for k, shape in enumerate(shapes)
             }
             examples["t"] = torch.ones((), dtype=torch.float64, device="cpu")
-        budget = MAX_WORK * next(divisions(shapes)).count
+        budget = min(MAX_WORK * next(divisions(shapes)).count, MAX_RECORDED)
         self._tracer = Tracer(self._rates, examples, capture=True, budget=budget)
         self._last: tuple[Trace, bool, Field, np.ndarray] | None = None
 
     def _rates(self, t: Tensor, **parts: Tensor) -> list[Any]:
-        return list(self.func(t, tuple(parts.values()))) if self.is_tuple else [self.func(t, parts["0"])]
+        model = self._tracer.model
+        saved = (
+            [(vars(module), dict(vars(module))) for module in model.modules()] if model is not None else []
+        )
+        try:
+            return list(self.func(t, tuple(parts.values()))) if self.is_tuple else [self.func(t, parts["0"])]
+        finally:
+            for attributes, before in saved:
+                _drop_examples(attributes, before)
 
     def trace(self, func: Any, backwards: bool) -> Traced:
         tracer, owner = self._tracer, getattr(func, "__self__", func)
         self.func, tracer.model = func, owner if isinstance(owner, nn.Module) else None
         try:
             trace = tracer()
-            captured = tracer.captured
+            if self._last is None or self._last[:2] != (trace, backwards):
+                self._last = None
+                self._last = self._settle(trace, backwards)
+            return Traced(*self._last[2:], tracer.captured, trace.cut)
         except Unsupported as reason:
             if sum(tensor.numel() for tensor in tracer.captured) > MAX_WORK:
                 raise TooLarge("a large network") from reason
             raise
         finally:
             self.func, tracer.model, tracer.captured = None, None, []
-        if self._last is None or self._last[:2] != (trace, backwards):
-            field = _field(_Form(trace, self.shapes, backwards))
-            if field is None:
-                raise TooLarge("so large a model")
-            self._last = trace, backwards, field, np.array(trace.constants, dtype=np.float64)
-        return Traced(*self._last[2:], captured, trace.cut)
+
+    def _settle(self, trace: Trace, backwards: bool) -> tuple[Trace, bool, Field, np.ndarray]:
+        field = _field(_Form(trace, self.shapes, backwards))
+        if field is None:
+            raise TooLarge("so large a model")
+        constants, again = np.array(trace.constants, dtype=np.float64), self._tracer()
+        if again is not trace and not (
+            again.structure == trace.structure and np.array_equal(again.constants, constants, equal_nan=True)
+        ):
+            raise Unsupported("a function that changes from one call to the next")
+        return trace, backwards, field, constants
+
+
+def _drop_examples(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    """Take back the tensors that a module stored while it was traced. They hold example values."""
+    for name in [name for name, value in attributes.items() if type(value) is Tensor]:
+        if name in before:
+            attributes[name] = before[name]
+        else:
+            del attributes[name]
 
 
 _site = lru_cache(KEPT)(_Site)
