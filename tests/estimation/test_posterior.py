@@ -25,6 +25,7 @@ class Line(sysid.ODE):
     """y = p[0] + p[1] t, so that least squares is linear regression."""
 
     states = ("y",)
+    t0 = 0
 
     def __init__(self, **options):
         super().__init__()
@@ -39,6 +40,7 @@ class Line(sysid.ODE):
 
 class Rate(sysid.ODE):
     states = ("y",)
+    t0 = 0
 
     def __init__(self, **options):
         super().__init__()

@@ -8,7 +8,7 @@ from torchsysid.data import Data
 
 
 def euro_dollar() -> Data:
-    """The euro in US dollars on the 512 working days of 2008 and 2009: ``date``, ``rate``, ``log_return_pct``.
+    """The euro in US dollars on 512 days of 2008 and 2009: ``date``, ``rate``, ``log_return_pct``.
 
     The rates are the reference rates of the European Central Bank. The returns are computed from them here.
     """

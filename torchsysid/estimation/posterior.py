@@ -113,7 +113,7 @@ def _best_start(density: Density, sampler: Sampler, starts: list[Tensor]) -> Ten
         reach = torch.logspace(-2, 1.5, len(spread), dtype=spread.dtype, device=spread.device)[:, None]
         points = density.points(starts[-1]) + spread * reach
         points = points[density.log_prior(density.values(points)).isfinite()][:200]
-        heights = sampler.score(points)
+        heights = sampler.score(points) if len(points) else heights
     if not heights.isfinite().any():
         raise ValueError(
             "the posterior is zero at the start and everywhere that was tried around it. Check that each "

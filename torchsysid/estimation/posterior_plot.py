@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
+
+from torchsysid.estimation.report.figures import Figure, label
 
 _MOST_DOTS = 2000
 
@@ -26,13 +27,10 @@ def plot_pairs(names: Sequence[str], draws: np.ndarray) -> Figure:
             for chain in draws:
                 axes.hist(chain[:, row], bins=bins, density=True, histtype="step", color="C0", linewidth=0.5)
             axes.set_yticks([])
-            axes.set_title(names[row], parse_math=False, fontsize="medium")
         else:
             axes.plot(dots[:, column], dots[:, row], ".", markersize=2, alpha=0.3)
             axes.tick_params(labelleft=column == 0)
-            if column == 0:
-                axes.set_ylabel(names[row], parse_math=False)
         axes.locator_params(nbins=3)
-        if row == n - 1:
-            axes.set_xlabel(names[column], parse_math=False)
+        x, y = names[column] * (row == n - 1), names[row] * (column == 0 < row)
+        label(axes, x, y, title=names[row] * (column == row))
     return figure

@@ -62,8 +62,8 @@ class Posterior:
         if self.converged:
             return f"the chains agree (R-hat at most {r_hat.max():.3f})"
         return (
-            f"the chains do not agree on {self.names[r_hat.argmax()]} (R-hat {r_hat.max():.2f}), so the draws "
-            "cannot be trusted. Ask for more draws, or give a prior to what the data do not determine"
+            f"the chains do not agree on {self.names[r_hat.argmax()]} (R-hat {r_hat.max():.2f}), so the "
+            "draws cannot be trusted. Ask for more, or give a prior to what the data do not determine"
         )
 
     def to_frame(self) -> pd.DataFrame:

@@ -162,7 +162,7 @@ def _judged(
     converged, spent = False, f"after {searcher.monitor.evaluations} evaluations"
     if repeats.noise > 2 * MOST_NOISE:
         message = (
-            f"the filter's log-likelihood has a standard deviation of {repeats.noise:.2g} even with {particles:,} "
+            f"the filter's log-likelihood scatters by {repeats.noise:.2g} even with {particles:,} "
             "particles. Widen the measurement noise, or give the model a proposal"
         )
     elif curvature.gain == math.inf:
@@ -174,16 +174,16 @@ def _judged(
     else:
         converged = True
         message = f"fresh filter runs put the log-likelihood about {curvature.gain:.2f} below its maximum"
-    slope = searcher.box.slope(theta)
-    details = {
+    details: dict[str, Any] = {
         "loss": repeats.loss,
         "loss_error": repeats.error,
         "noise": repeats.noise,
         "particles": particles,
-        "covariance": curvature.covariance * slope * slope[:, None],
-        "on_bound": curvature.on_bound,
-        "undetermined": curvature.undetermined,
     }
+    if curvature.gain < 4 * UNCONVERGED:  # on a slope, the curvature says nothing about errors
+        slope = searcher.box.slope(theta)
+        details["covariance"] = curvature.covariance * slope * slope[:, None]
+        details.update(on_bound=curvature.on_bound, undetermined=curvature.undetermined)
     return Finding(theta, converged, message, (repeats.loss,), 1, details)
 
 

@@ -28,7 +28,7 @@ class Repeats:
 
     @property
     def loss(self) -> float:
-        """Minus the log of their mean likelihood. The mean of the losses would be half a variance too high."""
+        """Minus the log of their mean likelihood. Their mean loss would be half a variance too high."""
         return math.log(len(self.losses)) - (-self.losses).logsumexp(0).item()
 
     @property
@@ -89,7 +89,13 @@ def curvature_at(
     """Measure the loss about one standard error around ``estimate``. ``deviations`` is a guess at that."""
     (lower, upper), n = limits, len(estimate)
     clearance = torch.minimum(estimate - lower, upper - estimate)
+    near_lower = clearance == estimate - lower
     on_bound = clearance < 0.05 * deviations.width.clamp(max=0.2)
+    for entry in on_bound.nonzero()[:, 0]:  # an entry without effect may have drifted there
+        across = estimate.repeat(RUNS // 3, 1)
+        across[:, entry] += 0.9 if near_lower[entry] else -0.9
+        change = Repeats(loss(across.clamp(lower, upper))).loss - repeats.loss
+        on_bound[entry] = abs(change) > 0.1 + 1.5 * min(repeats.noise, 3.0)
     covariance, inner = estimate.new_zeros(n, n), (~on_bound).nonzero()[:, 0]
     if repeats.loss == math.inf or len(inner) > MOST_ENTRIES:
         return Curvature(on_bound, ~on_bound, covariance, math.inf)

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import SubFigure
 from torch import Tensor
 
 from torchsysid.data import Data
+from torchsysid.estimation.report.figures import Figure, label
+from torchsysid.estimation.report.fit_plots import _abscissa, _time_axis
 from torchsysid.filtering.filtered import particle_filter
 
 _MOST_STATES, _MOST_EXPERIMENTS, _MOST_ENTRIES = 4, 4, 10
@@ -18,7 +20,7 @@ _MOST_STATES, _MOST_EXPERIMENTS, _MOST_ENTRIES = 4, 4, 10
 def plot_state_space(
     model: Any, data: Data, theta: Tensor, names: Sequence[str], details: Mapping[str, Any]
 ) -> Figure:
-    """``details`` are those of ``fit_noisily``. Only the first few states, experiments and entries are shown."""
+    """``details`` are those of ``fit_noisily``. Shows the first few states, experiments and entries."""
     particles = min(details.get("particles", 1000), max(1000, 20_000_000 // len(data)))  # bounds the memory
     filtered = particle_filter(model, data, particles=particles, seed=0, theta=theta)
     states, names = filtered.states[:_MOST_STATES], names[:_MOST_ENTRIES]
@@ -36,7 +38,7 @@ def plot_state_space(
 def _hidden_states(panel: SubFigure, data: Data, states: Sequence[str], smoothed: Any) -> None:
     panel.suptitle("Hidden state given all the data, with its 95% band")
     labels = data.experiments[:_MOST_EXPERIMENTS]
-    times = data.times
+    times = _abscissa(data)
     grid = panel.subplots(len(states), len(labels), sharex="col", squeeze=False)
     parts = smoothed.mean, smoothed.lower, smoothed.upper
     mean, lower, upper = (part.reshape(len(data), -1).cpu().numpy() for part in parts)
@@ -44,12 +46,10 @@ def _hidden_states(panel: SubFigure, data: Data, states: Sequence[str], smoothed
         rows = data.order[data.offsets[experiment] : data.offsets[experiment + 1]]
         axes.fill_between(times[rows], lower[rows, state], upper[rows, state], alpha=0.25, linewidth=0)
         axes.plot(times[rows], mean[rows, state], linewidth=1)
-        if experiment == 0:
-            axes.set_ylabel(states[state], parse_math=False)
-        if state == 0 and len(data.experiments) > 1:
-            axes.set_title(str(labels[experiment]), parse_math=False, fontsize="medium")
-        if state == len(states) - 1:
-            axes.set_xlabel(data.time_name or "row", parse_math=False)
+        title = str(labels[experiment]) * (state == 0 and len(data.experiments) > 1)
+        _time_axis(axes, data, states[state] * (experiment == 0), title)
+        if state < len(states) - 1:
+            axes.set_xlabel("")
 
 
 def _surrogate(panel: SubFigure, names: Sequence[str], theta: np.ndarray, details: Mapping[str, Any]) -> None:
@@ -63,16 +63,14 @@ def _surrogate(panel: SubFigure, names: Sequence[str], theta: np.ndarray, detail
         axes.fill_between(values[k], -high[k], -low[k], alpha=0.25, linewidth=0)
         axes.plot(values[k], -mean[k])
         axes.axvline(theta[k], color="C1", linewidth=1)
-        axes.set_xlabel(names[k], parse_math=False)
+        label(axes, names[k], "log-likelihood" * (k == 0))
         axes.locator_params(axis="x", nbins=4)
     depth = max(np.median(mean.max(1)) - mean.min(), 1.0)
     row[0].set(ylim=(-mean.min() - 2 * depth, -min(mean.min(), losses.min()) + 0.2 * depth))
-    row[0].set_ylabel("log-likelihood")
 
 
 def _estimates(panel: SubFigure, names: Sequence[str], details: Mapping[str, Any]) -> None:
     panel.suptitle("Estimates by iteration")
     for k, axes in enumerate(panel.subplots(1, len(names), squeeze=False)[0]):
         axes.step(details["steps"].numpy(), details["estimates"][:, k].numpy(), where="post")
-        axes.set_xlabel("evaluations")
-        axes.set_ylabel(names[k], parse_math=False)
+        label(axes, "evaluations", names[k])

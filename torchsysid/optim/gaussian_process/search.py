@@ -134,7 +134,7 @@ class Search:
             self._scatter(population, generator)
 
     def afresh(self) -> Search:
-        """The search for a loss whose noise has changed: the same region, and its best points queued again."""
+        """The search for a loss whose noise has changed: the same region, its best points queued again."""
         best = self.losses.argsort(stable=True)[: 3 * len(self.lower) + 5]
         queue = torch.cat([self.estimate[None], self.points[best]])
         nothing = queue[:0], queue[:0, 0]
