@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import pickle
 import statistics
-import warnings
 from functools import partial
 from pathlib import Path
 
-import numba
 import numpy as np
-from scipy.integrate import ODEintWarning, odeint
-from scipy.optimize import least_squares
 
 import torchsysid as sysid
-from benchmarks import plain_models, with_jax
+from benchmarks import plain_models, with_jax, with_scipy
 from benchmarks.harness import Row, duration, empty_cache, fresh_process, timed
 from tests.problems import SMALL
 
@@ -38,28 +34,9 @@ def task_of(name):
     model, data = SMALL[name].model(), SMALL[name].data()
     bounds = sysid.Problem(model, data).bounds.numpy()
     y = np.column_stack([data.column(state) for state in model.states])
-    log = (bounds[0] > 0) & (bounds[1] >= 100 * bounds[0])
-    starts = np.random.default_rng(0).random((STARTS, len(log)))
-    slope, start = getattr(plain_models, name), getattr(model, "start", None)
-    return plain_models.Task(slope, start, float(model.t0), data.times.copy(), y, bounds, log, starts)
-
-
-def scipy_multistart(task):
-    """A call that runs ``least_squares`` on LSODA from each start, for their losses."""
-    slope, times = numba.njit(task.slope, error_model="numpy"), np.append(task.t0, task.t)
-
-    def residuals(unit):
-        p = task.physical(np, unit)
-        x = odeint(slope, task.initial(np, p), times, (p,), rtol=task.rtol, atol=task.atol, tfirst=True)
-        return np.nan_to_num((x[1:] - task.y).clip(-1e6, 1e6), nan=1e6).ravel()
-
-    def fits():
-        local = partial(least_squares, residuals, bounds=(0, 1), diff_step=1e-4, ftol=1e-5, max_nfev=100)
-        with warnings.catch_warnings(action="ignore", category=ODEintWarning):
-            return np.array([2 * local(start).cost for start in task.starts])
-
-    residuals(task.starts[0])
-    return fits
+    slope, start = getattr(plain_models, name), getattr(model, "start", (None,) * len(model.states))
+    starts = np.random.default_rng(0).random((STARTS, bounds.shape[1]))
+    return plain_models.Task(slope, start, float(model.t0), data.times.copy(), y, bounds, starts)
 
 
 def whole_fit(name):
@@ -71,8 +48,8 @@ def whole_fit(name):
 
     first, _ = timed(partial(sysid.fit, reference.model(), data, seed=0))
     fits = [timed(partial(sysid.fit, reference.model(), data, seed=seed)) for seed in range(SEEDS)]
-    compiled = with_jax.multistart(task)
-    peers = {"SciPy with Numba": timed(scipy_multistart(task)), "diffrax with optimistix": timed(compiled)}
+    tools = {"SciPy with Numba": with_scipy, "diffrax with optimistix": with_jax}
+    peers = {peer: timed(tool.multistart(task)) for peer, tool in tools.items()}
     peer = min(peers, key=lambda peer: peers[peer][0])
     note = (
         f"within 0.1%: {reached([float(result.loss) for _, result in fits])} of {SEEDS} seeds against "

@@ -33,7 +33,7 @@ def multistart(task):
     def residuals(free, _):
         p = task.physical(jnp, jax.nn.sigmoid(free))  # optimistix takes no bounds
         x = solve(task.slope, diffrax.Tsit5(), task.initial(jnp, p), task.t0, task.t, p, task.rtol, task.atol)
-        return jnp.nan_to_num(x - task.y, nan=1e6, posinf=1e6, neginf=1e6).ravel()
+        return jnp.nan_to_num(task.errors(x), nan=1e6, posinf=1e6, neginf=1e6).ravel()
 
     def local(unit):
         solver, free = optimistix.LevenbergMarquardt(1e-5, 1e-8), jax.scipy.special.logit(unit)
