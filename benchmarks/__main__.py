@@ -48,6 +48,8 @@ def measure(topic: str, cores: int, write: bool) -> int:
         module = importlib.import_module(f"benchmarks.{topic}")
         rows = module.run()
     except (SkipTest, ModuleNotFoundError) as reason:
+        if str(getattr(reason, "name", "")).startswith(("torchsysid", "benchmarks", "tests")):
+            raise  # a fault of ours, not a peer that is missing
         print(f"{topic}: skipped: {reason}. docs/benchmarks.md says what is needed")
         return 2
     body = f"{table(rows)}\n\n`python -m benchmarks {topic} --cores {cores}`, on {hardware(cores)}."
