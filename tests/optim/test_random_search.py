@@ -102,14 +102,14 @@ def test_the_model_holds_the_best_point_ever_scored_across_restarts_and_interrup
     point, losses = sysid.Parameter([0.9, 0.1], bounds=(0, 1)), []
 
     def closure():
-        if len(losses) % 37 == 36:
+        if len(losses) % 53 == 52:
             losses.append(math.inf)
             raise KeyboardInterrupt
         losses.append(rastrigin(point[None]).item())
         return losses[-1]
 
     optimizer = AdaptiveRandomSearch([point], seed=0)
-    for _ in range(120):
+    for _ in range(200):
         with contextlib.suppress(KeyboardInterrupt):
             optimizer.step(closure)
         assert rastrigin(point[None]).item() == min(losses)

@@ -146,17 +146,18 @@ class BoxOptimizer(Optimizer):
 
     def _begin(self, closure: Closure, shared: dict[str, Any]) -> tuple[Objective, Tensor]:
         """The step's objective, and the physical values that it starts from."""
+        distributed = self.options["distributed"] and dist.is_available() and dist.is_initialized()
         space = getattr(self, "_space", None)
         if space is None or space.layout != layout(self.param_groups):
             space = self._space = Space(self.param_groups)
-        distributed = self.options["distributed"] and dist.is_available() and dist.is_initialized()
         device, values = space.tensors[0].device, space.read()
         if distributed:
             values = from_first_rank(values, device)
             shared["generator"] = from_first_rank(shared["generator"], device)
         if "space" not in shared or not space.resume(shared["space"]):
-            assign(space.tensors, values)
-            space = self._space = Space(self.param_groups)
+            if not torch.equal(values, space.first):  # open entries take their unit from their first value
+                assign(space.tensors, values)
+                space = self._space = Space(self.param_groups)
             shared.update(space=space.saved(), values=values, run={})
         moved = not torch.equal(values, shared["values"])
         lr = torch.tensor(

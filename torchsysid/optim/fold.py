@@ -17,9 +17,12 @@ class Fold:
     def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
         self.lower, self.upper = lower, upper
         self.closed = np.isfinite(upper - lower)
+        self.bends = lower + MARGIN, upper - MARGIN
 
     def __call__(self, free: np.ndarray) -> np.ndarray:
         """``[..., n]`` free coordinates -> unit coordinates."""
+        if not ((free < self.bends[0]) | (free > self.bends[1])).any():
+            return free.copy()
         first, last = self.lower - MARGIN, self.upper + MARGIN
         outside = (free < first) | (free > last)
         if outside.any():
@@ -28,8 +31,8 @@ class Fold:
             depth = np.abs(free - mirror) % period
             inward = np.where(np.isfinite(first), 1.0, -1.0) * np.minimum(depth, period - depth)
             free = np.where(outside, mirror + inward, free)
-        below = np.maximum(self.lower + MARGIN - free, 0)
-        above = np.maximum(free - (self.upper - MARGIN), 0)
+        below = np.maximum(self.bends[0] - free, 0)
+        above = np.maximum(free - self.bends[1], 0)
         unit = free + (below * below - above * above) / (4 * MARGIN)
         return np.minimum(np.maximum(unit, self.lower), self.upper)
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from torchsysid.optim.base import BoxOptimizer, Run, count
 from torchsysid.optim.classic import classic_step
 from torchsysid.optim.objective import Objective
-from torchsysid.optim.search import Search
+from torchsysid.optim.search import LARGEST_QUADRATIC, Search
 
 
 class AdaptiveRandomSearch(BoxOptimizer):
@@ -27,7 +27,8 @@ class AdaptiveRandomSearch(BoxOptimizer):
         bounds: ``(lower, upper)`` for every tensor, on top of the bounds of a ``sysid.Parameter``.
         scale: ``"linear"`` or ``"log"``, as for ``sysid.Parameter``.
         directions: tried in each step. By default 13 for 2 entries, 33 for 5 and 91 for 10, which is
-            enough to fit a quadratic; for more entries, ``4 + 3 ln n``.
+            enough to fit a quadratic; three times that where a run begins; and for
+            more entries, ``4 + 3 ln n``.
         restart: whether to look for other minima after one is found.
         classic: take the steps of Panteleev and Letova (2005) instead: one direction a step, no shape
             and no restart.
@@ -83,14 +84,16 @@ class AdaptiveRandomSearch(BoxOptimizer):
         return self._classic(run, objective) if self.options["classic"] else self._generation(run, objective)
 
     def _generation(self, run: Run, objective: Objective) -> Tensor:
+        directions, restart = self.options["directions"], self.options["restart"]
         search = Search(
             run["points"] if run else objective.start[None],
             objective.lower,
             objective.upper,
             step=objective.lr,
-            directions=self.options["directions"],
+            directions=directions,
             generator=objective.generator,
-            restart=self.options["restart"],
+            restart=restart,
+            survey=restart and directions is None and len(objective.lr) <= LARGEST_QUADRATIC,
             state=run or None,
         )
         if run and objective.moved:

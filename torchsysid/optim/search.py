@@ -42,6 +42,9 @@ class Search:
         step: the first standard deviation of the moves, a number or ``[n]``.
         directions: tried by each searcher in a generation; by default ``default_directions(n)``.
         generator: on the CPU, where all the arithmetic is done.
+        restart: whether a searcher whose run is over begins another.
+        survey: whether to pick the place where a run begins from three generations' worth of points.
+            It makes up for being a lone searcher.
         state: from ``saved()``, to go on from there instead of ``starts``.
     """
 
@@ -55,10 +58,11 @@ class Search:
         directions: int | None = None,
         generator: torch.Generator,
         restart: bool = True,
+        survey: bool = False,
         state: dict[str, Tensor] | None = None,
     ) -> None:
         searchers, n = starts.shape
-        self.device, self.restart = starts.device, restart
+        self.device, self.restart, self.survey = starts.device, restart, survey
         self.directions = default_directions(n) if directions is None else directions
         self.fits = n <= 2 * LARGEST_QUADRATIC and self.directions >= coefficients(n) + 3
         self.ranking = ranking_for(n, self.directions)
@@ -92,10 +96,14 @@ class Search:
         """
         state, searchers, rows = self.state, self.searchers, self.rows
         score = np.errstate(**np.geterr())(score)  # failures are ordinary here, but not in the caller's code
-        directions = searchers.draw(torch.randn, len(rows), self.directions, state.centre.shape[1])
+        count = self.directions * (3 if self.survey and state.fresh.all() else 1)
+        directions = searchers.draw(torch.randn, len(rows), count, state.centre.shape[1])
         with np.errstate(all="ignore"):
             points = self.fold(searchers.reach(rows, directions))
-            searchers.scatter(points)
+            if state.generations:
+                searchers.scatter(points)
+            elif self.survey:
+                searchers.sound(points[:, : count // 2])
             known = [state.points] if rescore or not state.generations else []
             if rescore and state.unsettled:
                 known += [state.previous, self.fold(state.centre)]
@@ -105,7 +113,7 @@ class Search:
             order = losses.argsort(axis=1, kind="stable")
             directions, losses = directions[rows[:, None], order], losses[rows[:, None], order]
             winners, best = points[rows, order[:, 0]], losses[:, 0]
-            spread = losses[:, self.directions // 2] - best
+            spread = losses[:, count // 2] - best
             self._keep_winners(rows, winners, best)
             by_rank = ~state.fresh
             if self.fits:

@@ -12,6 +12,7 @@ from torchsysid.optim.fold import MARGIN, Fold
 from torchsysid.optim.ranking import extent, scaled, stretch, unit_shape
 
 FEW_ENTRIES = 10
+DEEPEST = 1e-6  # how close to a lower bound a run may be sent to begin, as a share of the box
 
 
 @dataclass
@@ -124,14 +125,20 @@ class Searchers:
         entry with an open end has only the last way, at a random distance.
         """
         state, fold, who = self.state, self.fold, self.state.fresh
-        if not (state.generations and who.any()):
+        if not who.any():
             return
         size, turn = points[who].shape, state.restarts[who, None, None] % 3
         uniform = self.draw(torch.rand, *size)
-        anywhere = fold.lower + (fold.upper - fold.lower) * np.where(turn == 1, 1e-6**uniform, uniform)
+        anywhere = fold.lower + (fold.upper - fold.lower) * np.where(turn == 1, DEEPEST**uniform, uniform)
         distance = np.where(fold.closed, 0.1, 0.3 * 10 ** self.draw(torch.rand, size[0], 1, 1))
         near = fold(fold.inverse(state.points[who, None]) + distance * self.draw(torch.randn, *size))
         points[who] = np.where(fold.closed & (turn > 0), anywhere, near)
+
+    def sound(self, points: np.ndarray) -> None:
+        """Spread first points over the decades above the lower bound, where the stride spans the box."""
+        fold = self.fold
+        deep = fold.lower + (fold.upper - fold.lower) * DEEPEST ** self.draw(torch.rand, *points.shape)
+        np.copyto(points, deep, where=fold.closed & (self.stride >= 0.25))
 
     def review(
         self, winners: np.ndarray, best: np.ndarray, spread: np.ndarray, patience: float

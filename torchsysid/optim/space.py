@@ -87,6 +87,7 @@ class Space:
         self.free = [p.requires_grad for group in groups for p in group["params"]]
         sizes = [sum(p.numel() for p in group["params"] if p.requires_grad) for group in groups]
         self.owner = torch.repeat_interleave(torch.tensor(sizes, device="cpu"))
+        self.first = self.read()
         fields = zip(*(vars(box_of(*member)).values() for member in members), strict=True)
         self._use(Box(*(torch.cat(parts) for parts in fields)))
 
