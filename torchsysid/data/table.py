@@ -144,6 +144,11 @@ class Data:
         return list(self._labels)
 
     @property
+    def experiment_numbers(self) -> np.ndarray:
+        """``[rows]``: the position in ``experiments`` of each row's experiment, in the table's order."""
+        return np.repeat(np.arange(len(self._labels)), np.diff(self.offsets))[np.argsort(self.order)]
+
+    @property
     def sd(self) -> dict[str, float | str]:
         """The known standard deviations, by output."""
         return dict(self._sd)
@@ -199,6 +204,14 @@ class Data:
         part = copy.copy(self)
         part.origin, part.times = origin, self.times + (self.origin - origin) / pd.Timedelta(days=1)
         part.times.flags.writeable = False
+        return part
+
+    def with_columns(self, columns: Mapping[str, np.ndarray]) -> Data:
+        """The same rows, with other values in these columns."""
+        part, values = copy.copy(self), list(self._sheet.values)
+        for name, column in columns.items():
+            values[self._find(name)] = column
+        part._sheet = replace(self._sheet, values=values)
         return part
 
     def with_rows(self, times: np.ndarray, columns: Mapping[str, np.ndarray]) -> Data:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from torchsysid.estimation.attempt import Attempt, agreeing
@@ -18,11 +20,12 @@ def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: 
     surface = Surface(objective, monitor, complete=True)
     own, budget = surface.point_of(objective.free.values()[None])[0], monitor.remaining
     attempts: list[Descent] = []
-    for number in range(MAX_ATTEMPTS):
-        spent = monitor.evaluations
-        attempts.append(Attempt(surface, own, seed, number, batch_size, budget).run())
+    spent = monitor.evaluations
+    for outcome in monitor.in_turn(partial(_attempt, own, seed, batch_size, budget), objective, MAX_ATTEMPTS):
+        attempts.append(Descent(*outcome))
         if _settled(surface, attempts) or monitor.remaining < 1.5 * (monitor.evaluations - spent):
             break
+        spent = monitor.evaluations
     ends = Descent.joined(attempts)
     if not np.isfinite(ends.losses).any():
         return _finish(surface, own[None])
@@ -33,6 +36,19 @@ def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: 
         1e-6,
     )
     return finding._replace(ends=tuple(np.sort(ends.losses).tolist()), agreed=int(agreed.sum()))
+
+
+def _attempt(
+    own: np.ndarray,
+    seed: int,
+    batch_size: int | None,
+    budget: int,
+    objective: Objective,
+    monitor: Monitor,
+    number: int,
+) -> Descent:
+    """It may run on a worker, or be read from a checkpoint."""
+    return Attempt(Surface(objective, monitor, complete=True), own, seed, number, batch_size, budget).run()
 
 
 def _settled(surface: Surface, attempts: list[Descent]) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
-import secrets
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
@@ -13,10 +15,16 @@ import torch
 from torchsysid.core.box import assign
 from torchsysid.data.table import Data
 from torchsysid.estimation.deterministic import fit_globally, fit_locally
-from torchsysid.estimation.monitor import Finding, Monitor, Stop
+from torchsysid.estimation.monitor import INTERRUPTED, Finding, Monitor, Stop
+from torchsysid.estimation.options import chosen_seed, count
+from torchsysid.estimation.parallel import check_executor
 from torchsysid.estimation.problem import Problem
+from torchsysid.estimation.progress import Bar
 from torchsysid.estimation.random_search import search_randomly
+from torchsysid.estimation.relay import RelayedProblem
 from torchsysid.estimation.result import Result
+from torchsysid.estimation.storage.checkpoint import open_journal
+from torchsysid.estimation.supervisor import Progress, Supervisor
 from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.models.ode import ODE
 
@@ -31,7 +39,11 @@ def fit(
     seed: int | None = None,
     batch_size: int | None = None,
     max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     progress: bool | None = None,
+    callback: Callable[[Progress], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Executor | None = None,
     **problem_options: Any,
 ) -> Result:
     """Estimate the model's free parameters from their bounds alone, and leave the estimate in the model.
@@ -42,19 +54,48 @@ def fit(
             ``"spsa"`` run that optimizer and nothing else.
         seed: the same seed gives the same answer.
         batch_size: experiments, or rows of the only one, in each mini-batch of the random search.
-        max_evaluations: the most candidates to score. A fit that it ends has not converged.
+        max_evaluations, max_seconds: limits on the candidates scored and on the time. A fit that one of them
+            or Ctrl-C ends has not converged, and gives the best point so far.
+        progress: whether to show a bar. By default it appears on a terminal, after a second.
+        callback: is given a ``Progress`` at each improvement, and may return ``True`` to stop the fit.
+        checkpoint: a file that is kept up to date. The same call resumes from it, to the same answer.
+        executor: a ``concurrent.futures.Executor`` for the global search. It does not change the answer.
         problem_options: those of ``Problem``.
     """
-    _check_options(method, seed, batch_size, max_evaluations, problem_options)
-    seed = secrets.randbits(62) if seed is None else int(seed) % 2**63
-    problem = Problem(model, data, seed=seed, **problem_options)
-    monitor = Monitor(None if max_evaluations is None else int(max_evaluations))
-    with torch.no_grad():
+    _check_options(method, max_seconds, callback, problem_options)
+    check_executor(executor)
+    batch_size = None if batch_size is None else count("batch_size", batch_size)
+    budget = None if max_evaluations is None else count("max_evaluations", max_evaluations)
+    seed_given, seed, journal = seed is not None, chosen_seed(seed), None
+    with Bar(progress, "fit", "evaluations", budget) as bar, torch.no_grad():
+        if checkpoint is not None:
+            settings = {"method": method, "batch_size": batch_size, **problem_options}
+            journal = open_journal(
+                checkpoint, Problem(model, data, **problem_options), settings, seed, seed_given
+            )
+            seed = journal.head["seed"]
+        problem = RelayedProblem(model, data, seed=seed, **problem_options)
+        monitor = Supervisor(
+            budget,
+            free=problem.free,
+            bar=bar,
+            max_seconds=max_seconds,
+            callback=callback,
+            journal=journal,
+            executor=executor,
+        )
+        if executor is not None:
+            monitor.shipped = Fitted.of(problem, problem.free.values(), problem_options, sign=True)
+        problem.supervisor = monitor
         try:
             finding = _run(problem, method, monitor, seed, batch_size)
         except (Stop, KeyboardInterrupt) as stop:
             theta = problem.free.values() if monitor.best is None else monitor.best
-            finding = Finding(theta, False, str(stop) or "the fit was interrupted")
+            finding = Finding(theta, False, str(stop) or INTERRUPTED)
+        finally:
+            problem.supervisor = None
+            if journal is not None:
+                journal.write()
         return _conclude(problem, method, finding, monitor, problem_options)
 
 
@@ -65,12 +106,17 @@ def _conclude(
     free, details = problem.free, finding.details or {}
     before = free.values()
     assign(free.tensors, finding.theta)
-    fitted = Fitted.of(problem, finding.theta, options, sign=True)
+    # After Ctrl-C, another solve on the slow engine would keep the user waiting.
+    interrupted = finding.message == INTERRUPTED
+    fitted = Fitted.of(problem, finding.theta, options, sign=not interrupted or problem.engine == "compiled")
     fitted.noise = details.get("noise", 0.0 if fitted.is_ode else math.inf)
     loss = details.get("loss", monitor.loss if fitted.signature is None else fitted.signature[0].item())
     if not math.isfinite(loss):
         assign(free.tensors, before)
-        raise RuntimeError(_all_failed(problem, method, finding))
+        if interrupted:
+            raise KeyboardInterrupt
+        reason = _all_failed(problem, method, finding)
+        raise RuntimeError(reason if monitor.evaluations else f"{finding.message}, and {reason}")
     return Result(
         fitted,
         list(free.names),
@@ -111,9 +157,7 @@ def _all_failed(problem: Problem, method: str, finding: Finding) -> str:
     )
 
 
-def _check_options(
-    method: str, seed: Any, batch_size: Any, max_evaluations: Any, problem_options: dict[str, Any]
-) -> None:
+def _check_options(method: str, max_seconds: Any, callback: Any, problem_options: dict[str, Any]) -> None:
     known = (
         [
             name
@@ -129,8 +173,7 @@ def _check_options(
             raise TypeError(f"fit has no option {name!r}. Its options are {', '.join(dict.fromkeys(known))}")
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, not {method!r}")
-    if seed is not None and not isinstance(seed, numbers.Integral):
-        raise TypeError(f"seed must be an integer or None, not {seed!r}")
-    for name, value in (("batch_size", batch_size), ("max_evaluations", max_evaluations)):
-        if value is not None and not (isinstance(value, numbers.Real) and value >= 1 and value % 1 == 0):
-            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+    if max_seconds is not None and not (isinstance(max_seconds, numbers.Real) and float(max_seconds) > 0):
+        raise ValueError(f"max_seconds must be a positive number, not {max_seconds!r}")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of one argument, not {callback!r}")

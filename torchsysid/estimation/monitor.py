@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torchsysid.estimation.objective import Objective
+
+INTERRUPTED = "the fit was interrupted"
+#: One of a fit's independent parts. Its outcome, made of arrays, depends on its number and the model alone.
+Task = Callable[["Objective", "Monitor", int], Any]
 
 
 class Stop(Exception):
@@ -60,3 +68,7 @@ class Monitor:
         if loss < self.loss:
             self.best, self.loss = theta, loss
             self.history.append((self.evaluations, loss))
+
+    def in_turn(self, task: Task, objective: Objective, count: int) -> Iterator[Any]:
+        """The outcomes of tasks 0 to ``count - 1``, for as long as the caller asks for them."""
+        return (task(objective, self, number) for number in range(count))

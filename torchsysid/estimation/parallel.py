@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, wait
 from typing import TypeVar
 
 import cloudpickle
@@ -13,29 +13,44 @@ Outcome = TypeVar("Outcome")
 
 
 def in_order(
-    executor: Executor | None, function: Callable[[Job], Outcome], jobs: Iterable[Job]
+    executor: Executor | None,
+    function: Callable[[Job], Outcome],
+    jobs: Iterable[Job],
+    waiting: Callable[[], object] = lambda: None,
 ) -> Iterator[Outcome]:
     """``function(job)`` for each job, in order. Work that has not begun is dropped if the caller stops early.
 
     Without an executor, each job runs here when its outcome is asked for. With one, the function and the jobs
     travel by ``cloudpickle``, so that models defined in a script or a notebook reach the workers, and no two
-    jobs share an object.
+    jobs share an object. ``waiting`` is called several times a second until an outcome arrives, and may raise.
     """
     if executor is None:
         yield from map(function, jobs)
         return
-    if not callable(getattr(executor, "submit", None)):
-        raise TypeError(
-            f"executor must be a concurrent.futures.Executor, such as a ProcessPoolExecutor, not {executor!r}"
-        )
-    packed = cloudpickle.dumps(function)
-    futures = [executor.submit(_unpack_and_run, packed, cloudpickle.dumps(job)) for job in jobs]
+    check_executor(executor)
+    packed, futures = cloudpickle.dumps(function), []
     try:
+        for job in jobs:
+            futures.append(executor.submit(_unpack_and_run, packed, cloudpickle.dumps(job)))
         for future in futures:
+            while not wait([future], timeout=0.2).done and not future.cancelled():
+                waiting()
             yield cloudpickle.loads(future.result())
     finally:
         for future in futures:
             future.cancel()
+
+
+def check_executor(executor: object) -> None:
+    """Raise unless this is an executor or ``None``."""
+    if hasattr(executor, "get_executor"):
+        raise TypeError(
+            "executor must be a concurrent.futures.Executor. For Dask, pass client.get_executor()"
+        )
+    if executor is not None and not callable(getattr(executor, "submit", None)):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, such as a ProcessPoolExecutor, not {executor!r}"
+        )
 
 
 def spread(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,12 +16,15 @@ import torch
 from torch import Tensor
 
 from torchsysid.data.table import Data
+from torchsysid.estimation.options import chosen_seed, count
 from torchsysid.estimation.report import table
 from torchsysid.estimation.simulation import indexed, rows_asked_for
 from torchsysid.estimation.uncertainty import information
 from torchsysid.estimation.uncertainty.bands import predict_ode
+from torchsysid.estimation.uncertainty.bootstrap import Bootstrap, bootstrap_of
 from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.estimation.uncertainty.forecast import predict_state_space
+from torchsysid.estimation.uncertainty.profile import Profile, Profiles, profiles_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -142,6 +147,70 @@ class Result:
     def _size(self) -> int:
         return len(self.names) + math.isfinite(self.information.dof)
 
+    def entries(self, names: str | Sequence[str] | None = None) -> list[int]:
+        """The positions in ``names`` of these entries, or of all the entries of these attributes."""
+        if names is None:
+            return list(range(len(self.names)))
+        found = []
+        for name in [names] if isinstance(names, str) else names:
+            matching = [k for k, entry in enumerate(self.names) if name in (entry, entry.partition("[")[0])]
+            if not matching:
+                raise ValueError(
+                    f"{name!r} is not a free parameter. These are: {table.listed(self.names, 40)}"
+                )
+            found += matching
+        return list(dict.fromkeys(found))
+
+    def entry(self, name: str) -> int:
+        """The position in ``names`` of one entry."""
+        first, *others = self.entries(name)
+        if others:
+            raise ValueError(f"{name!r} has several entries. Name one, such as {self.names[first]!r}")
+        return first
+
+    def profile(
+        self,
+        name: str,
+        *,
+        level: float = 0.95,
+        executor: Executor | None = None,
+        progress: bool | None = None,
+    ) -> Profile:
+        """The profile likelihood of one entry, such as ``"growth"`` or ``"x0[1]"``, with its ``.interval``."""
+        (profile,) = profiles_of(self, [self.entry(name)], level, executor, progress).values()
+        return profile
+
+    def profiles(
+        self,
+        names: Sequence[str] | None = None,
+        *,
+        level: float = 0.95,
+        executor: Executor | None = None,
+        progress: bool | None = None,
+    ) -> Profiles:
+        """Entry name -> profile, by default for all. That is faster than one at a time."""
+        return profiles_of(self, self.entries(names), level, executor, progress)
+
+    def bootstrap(
+        self,
+        n: int = 1000,
+        *,
+        seed: int | None = None,
+        executor: Executor | None = None,
+        progress: bool | None = None,
+    ) -> Bootstrap:
+        """Fit again, from the estimate, to ``n`` new records.
+
+        Least squares without ``sd`` resamples its residuals. Otherwise the noise is drawn as it was stated.
+        """
+        return bootstrap_of(self, count("n", n, 2), chosen_seed(seed), executor, progress)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the result and the columns of the data that the model reads, for ``sysid.load``."""
+        from torchsysid.estimation.storage.saving import save
+
+        save(self, path)
+
     def predict(self, data: Any = None, *, level: float | None = 0.95) -> pd.DataFrame:
         """The states and outputs at the estimate, with a row for each row asked for.
 
@@ -153,7 +222,7 @@ class Result:
             data: a ``Data`` or times, by default the fitted data. Dates count from the fitted data's first.
             level: of the bands, or ``None`` to leave them out.
         """
-        return self.predict_rows(self._rows(data), level)
+        return self.predict_rows(self.rows(data), level)
 
     def predict_rows(self, data: Data, level: float | None) -> pd.DataFrame:
         """``predict`` for data whose times are taken as they are."""
@@ -162,7 +231,7 @@ class Result:
 
     def residuals(self, data: Data | None = None) -> pd.DataFrame:
         """The measurements less their predictions, by default for the fitted data."""
-        data, outputs = self._rows(data), list(self.fitted.outputs)
+        data, outputs = self.rows(data), list(self.fitted.outputs)
         measured = self.fitted.measurements(data)
         if np.isnan(measured).all():
             raise ValueError(f"the data hold no measurement of {outputs}. Their columns are {data.columns}")
@@ -180,7 +249,8 @@ class Result:
     def _own_rmse(self) -> dict[str, float]:
         return self.fitted.frozen_rmse() or self.rmse(self.fitted.data)
 
-    def _rows(self, data: Any) -> Data:
+    def rows(self, data: Any) -> Data:
+        """A ``Data`` or times on the clock of the fitted data, or for ``None`` those data themselves."""
         own = self.fitted.data
         return own if data is None else rows_asked_for(self.fitted.models[0], data).counted_from(own.origin)
 
@@ -203,13 +273,13 @@ class Result:
             return plot_state_space(
                 fitted.problem().model, fitted.data, fitted.theta, self.names, self.details
             )
-        return plot_fit(self, self._rows(data), experiments, level)
+        return plot_fit(self, self.rows(data), experiments, level)
 
     def plot_residuals(self, data: Data | None = None) -> Figure:
         """Each output's residuals over time, and their autocorrelation."""
         from torchsysid.estimation.report.fit_plots import plot_residuals
 
-        return plot_residuals(self, self._rows(data))
+        return plot_residuals(self, self.rows(data))
 
     def plot_convergence(self) -> Figure:
         """The best loss against the evaluations."""

@@ -27,7 +27,10 @@ def plot_fit(
     outputs = result.fitted.outputs
     shown = data.experiments[:MOST_EXPERIMENTS] if experiments is None else list(experiments)
     count = len(shown) * len(outputs)
-    columns = 1 if len(shown) == 1 and count < 4 else len(outputs) if 1 < len(outputs) < 5 else min(count, 3)
+    if len(shown) == 1:
+        columns = 1 + (count > 3) + (count > 6)
+    else:
+        columns = len(outputs) if 1 < len(outputs) < 5 else min(count, 3)
     figure, grid = panels(count, columns, width=7.5 if columns == 1 else 4.2)
     for number, experiment in enumerate(shown):
         part = data[experiment]
@@ -57,7 +60,7 @@ def plot_fit(
 def plot_residuals(result: Result, data: Data) -> Figure:
     outputs, table = result.fitted.outputs, result.residuals(data)
     residuals = (table[list(outputs)].to_numpy() / deviations(result.fitted, data))[data.order]
-    experiment = np.repeat(np.arange(len(data.experiments)), np.diff(data.offsets))
+    experiment = data.experiment_numbers[data.order]
     figure, grid = panels(2 * len(outputs), 2, width=4.6)
     for name, values, left, right in zip(outputs, residuals.T, grid[::2], grid[1::2], strict=True):
         present = np.isfinite(values)
@@ -122,6 +125,8 @@ def _abscissa(data: Data) -> np.ndarray:
 def _time_axis(axes: Axes, data: Data, y: str, title: str = "") -> None:
     if data.origin is not None:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+    else:
+        axes.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
     label(axes, data.time_name or "row", y, title)
 
 

@@ -121,18 +121,18 @@ def _remarks(result: Result) -> list[str]:
     remarks = [
         f"Not identifiable: the data do not determine {names[0]}."
         if len(names) == 1
-        else f"Not identifiable: {_listed(names)} can change together without changing the fit. Fix one of them."
+        else f"Not identifiable: {listed(names)} can change together without changing the fit. Fix one of them."
         for names in result.unidentifiable[:MOST_NAMES]
     ]
     if result.on_bound:
-        remarks.append(f"On a bound: {_listed(result.on_bound)}. The other errors assume that it holds them.")
+        remarks.append(f"On a bound: {listed(result.on_bound)}. The other errors assume that it holds them.")
     if len(result.names) <= MOST_ROWS:
         matrix = result.correlation.to_numpy()
         pairs = sorted(np.argwhere(np.triu(np.abs(matrix) > STRONG, 1)), key=lambda k: -abs(matrix[*k]))
         texts = [f"{result.names[i]} and {result.names[j]} ({matrix[i, j]:.3f})" for i, j in pairs]
-        remarks += [f"Strongly correlated: {_listed(texts, 5)}."] * bool(texts)
+        remarks += [f"Strongly correlated: {listed(texts, 5)}."] * bool(texts)
     return [*remarks, *result.information.remarks]
 
 
-def _listed(names: list[str], most: int = MOST_NAMES) -> str:
+def listed(names: list[str], most: int = MOST_NAMES) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

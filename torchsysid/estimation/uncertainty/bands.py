@@ -92,8 +92,7 @@ def sensitivities(simulator: Simulator, fitted: Fitted, data: Data) -> tuple[np.
     # Next to a failure, the estimate takes that side's place.
     good = (status[:-1] == 0).view(2, -1)
     sides = torch.where(good[..., None, None], values[:-1].unflatten(0, (2, -1)), values[-1])
-    experiment = np.repeat(np.arange(len(index)), np.diff(data.offsets))[np.argsort(data.order)]
-    entries = index[experiment]
+    entries = index[data.experiment_numbers]
     spans = torch.where(good[:, None], ends[:, entries], theta[entries])
     slopes = (sides[0] - sides[1]).permute(1, 2, 0) / (spans[0] - spans[1])[:, None]
     return slopes.cpu().numpy(), entries.cpu().numpy()

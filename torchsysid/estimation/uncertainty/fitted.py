@@ -96,8 +96,8 @@ class Fitted:
                     return self._problem
         raise ModelChanged(
             f"{type(self.models[0]).__name__} no longer gives the loss that it gave when it was fitted: its "
-            "equations, or a global variable or an attribute that they read, have changed. Restore that or fit "
-            "again. To run the changed model, use sysid.simulate"
+            "equations, or a global variable or an attribute that they read, have changed or differ on a worker. "
+            "Restore that or fit again. To run the changed model, use sysid.simulate"
         )
 
     def surface(self) -> tuple[Surface, np.ndarray]:
@@ -147,6 +147,11 @@ def same_losses(now: Tensor, before: Tensor, noise: float = 0.0) -> bool:
     size = before.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
     slack = 1e-6 * size + 10 * noise
     return math.isinf(slack) or torch.allclose(now.cpu(), before.cpu(), rtol=0, atol=slack)
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers, by name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def private_copy(model: nn.Module) -> list[Any]:

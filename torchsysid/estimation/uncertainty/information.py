@@ -102,7 +102,7 @@ def of_state_space(fitted: Fitted, details: dict[str, Any]) -> Information:
     own, shared = np.zeros(size, dtype=bool), np.full(size, -1)
     if "covariance" not in details:
         unknown = Covariance(np.full((size, size), np.nan), np.zeros((size, size)), own, shared, own, own)
-        remark = "The fit was stopped before it had measured the standard errors."
+        remark = "There are no standard errors, because the fit did not end at a maximum."
         return Information(unknown, count, math.inf, 0.5, True, remarks=(remark,))
     matrix, on_bound, undetermined = (
         details[key].numpy() for key in ("covariance", "on_bound", "undetermined")

@@ -1,0 +1,70 @@
+"""The part of the data that a model reads, as values that can be saved or compared."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchsysid.data.table import Data
+from torchsysid.estimation.uncertainty.fitted import Fitted
+from torchsysid.models.base import names_of
+
+
+def packed(fitted: Fitted) -> dict[str, Any]:
+    data, model = fitted.data, fitted.models[0]
+    sd_columns = [given for given in data.sd.values() if isinstance(given, str)]
+    names = [*fitted.outputs, *names_of(model, "inputs"), *getattr(model, "impulses", ()), *sd_columns]
+    index = data.index_frame()
+    labelled = len(index.columns) > (data.time_name is not None)
+    return {
+        "columns": [(name, data.column(name)) for name in dict.fromkeys(names)],
+        "sd": list(data.sd.items()),
+        "time_name": data.time_name,
+        "times": data.times if data.origin is None else _dates(pd.DatetimeIndex(index.iloc[:, -1])),
+        "origin": None if data.origin is None else _dates(pd.DatetimeIndex([data.origin])),
+        "experiment_name": index.columns[0] if labelled else None,
+        "labels": [_label(label) for label in data.experiments],
+        "experiments": data.experiment_numbers,
+    }
+
+
+def unpacked(saved: dict[str, Any]) -> Data:
+    table, time, experiment = dict(saved["columns"]), saved["time_name"], saved["experiment_name"]
+    if time is not None:
+        table[time] = saved["times"] if saved["origin"] is None else pd.Series(_from_dates(saved["times"]))
+    if experiment is not None:
+        table[experiment] = pd.Series([_from_label(label) for label in saved["labels"]])[saved["experiments"]]
+    data = Data(table, time=time, experiment=experiment, sd=dict(saved["sd"]))
+    return data if saved["origin"] is None else data.counted_from(_from_dates(saved["origin"])[0])
+
+
+def _dates(dates: pd.DatetimeIndex) -> dict[str, Any]:
+    return {"ticks": np.array(dates.asi8), "unit": dates.unit, "zone": dates.tz and str(dates.tz)}
+
+
+def _from_dates(saved: dict[str, Any]) -> pd.DatetimeIndex:
+    dates = pd.DatetimeIndex(saved["ticks"].view(f"datetime64[{saved['unit']}]"))
+    return dates if saved["zone"] is None else dates.tz_localize("UTC").tz_convert(saved["zone"])
+
+
+def _label(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return [_label(part) for part in label]
+    if isinstance(label, datetime.date):
+        return {"date": label.isoformat()}
+    return label if isinstance(label, str | int | float) else str(label)
+
+
+def _from_label(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return tuple(map(_from_label, saved))
+    if isinstance(saved, dict):
+        return (
+            pd.Timestamp(saved["date"])
+            if "T" in saved["date"]
+            else datetime.date.fromisoformat(saved["date"])
+        )
+    return saved

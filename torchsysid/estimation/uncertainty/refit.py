@@ -1,0 +1,83 @@
+"""Fit again with one entry held, for a profile."""
+
+from __future__ import annotations
+
+import zlib
+
+import numpy as np
+import torch
+
+from torchsysid.estimation.marquardt import descend
+from torchsysid.estimation.problem import Problem
+from torchsysid.estimation.stochastic_check import RUNS, Repeats
+from torchsysid.estimation.surface import Surface
+from torchsysid.estimation.uncertainty.fitted import Fitted
+from torchsysid.optim.gaussian_process.search import Search, Settings
+
+#: A fit from near its optimum stops when a step promises less than about this much of chi-squared.
+PRECISION = 1e-4
+#: The most floats of curvature that the fits of one call hold.
+STORED = 2**23
+
+
+def polish(
+    surface: Surface, points: np.ndarray, count: int, **options: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ends and losses of local fits that start near an optimum of ``count`` measurements."""
+    ends = descend(surface, points, tolerance=PRECISION / count, damping=1e-7, iterations=200, **options)  # type: ignore[arg-type]
+    return ends.points, ends.losses
+
+
+class Refitter:
+    """``[K, n]`` starts and the ``[K]`` entries to hold -> ``[K, n]`` ends and ``[K]`` losses."""
+
+    def __init__(self, fitted: Fitted) -> None:
+        self.fitted = fitted
+        self.frozen = fitted.surface() if fitted.is_ode else None
+
+    def __call__(self, starts: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.frozen is None:
+            ends, losses = zip(*map(self._noisily, starts, entries.tolist()), strict=True)
+            return np.array(ends), np.array(losses)
+        surface, point = self.frozen
+        free = surface.objective.free
+        index = free.index[:, : free.directions].cpu().numpy()
+        ends, losses = starts.copy(), np.empty(len(starts))
+        size = max(1, STORED // (index.size * free.directions))
+        for first in range(0, len(starts), size):
+            part = slice(first, first + size)
+            points = np.repeat(point[None], len(starts[part]), axis=0)
+            points[..., : free.directions] = starts[part][:, index]
+            held = index == entries[part, None, None]
+            points, losses[part] = polish(surface, points, surface.sizes[0].sum(), held=held)
+            ends[part, index] = points[..., : free.directions]
+        return ends, losses
+
+    def resolution(self, loss: float) -> float:
+        """The least fall in the loss that is not the solver's error or the filter's noise."""
+        if self.frozen is None:
+            return 0.5 + self.fitted.noise
+        surface = self.frozen[0]
+        error, (count, energy) = 100 * surface.objective.settings.rtol, map(np.sum, surface.sizes)
+        return float(error * (count if surface.likelihood else np.sqrt(loss * energy) + error * energy))
+
+    def _noisily(self, start: np.ndarray, entry: int) -> tuple[np.ndarray, float]:
+        """A short GPO search over the other entries, and then fresh filter runs at its estimate."""
+        fitted, seed = self.fitted, zlib.crc32(start.tobytes())
+        problem = Problem(fitted.problem().model, fitted.data, seed=seed, **fitted.options)
+        theta = torch.from_numpy(start).to(fitted.theta.device)
+        others = torch.tensor([k for k in range(len(theta)) if k != entry], device=theta.device)
+        if size := len(others):
+            box, generator = fitted.box[others], torch.Generator().manual_seed(seed)
+
+            def whole(points: torch.Tensor, theta: torch.Tensor = theta) -> torch.Tensor:
+                return theta.repeat(len(points), 1).index_copy(
+                    1, others, box.from_unit(points.to(theta.device))
+                )
+
+            ends, settings = (box.to_unit(v).cpu() for v in (theta[others], box.lower, box.upper)), Settings()
+            search = Search.begin(*ends, settings, generator, 0.1)
+            while len(search.losses) < 25 * size:
+                search.tell(search.queue, problem.losses(whole(search.queue)).cpu(), settings, generator)
+            theta = whole(search.estimate[None])[0]
+        return theta.cpu().numpy(), Repeats(problem.losses(theta.expand(RUNS, -1)).cpu()).loss
