@@ -49,6 +49,12 @@ def _scatter(array: Any, position: Any, value: Any, mask: Any) -> None:
         array[int(position)] = value
 
 
+def _fetch(w: Any, at: int, count: int, array: Any, position: Any, mask: Any) -> None:
+    if mask:
+        for i in range(count):
+            w[at + i] = array[int(position) + i]
+
+
 #: The words of ``lanes`` for a single float.
 _WORDS: dict[str, Callable[..., Any]] = {
     "where": _where,
@@ -60,15 +66,29 @@ _WORDS: dict[str, Callable[..., Any]] = {
     "rough_power": lambda x, exponent: np.float64(np.float32(x) ** np.float32(exponent)),
     "gather": lambda array, position: array[int(position)],
     "scatter": _scatter,
+    "fetch": _fetch,
     "cancelled": lambda flag: False,
 }
 
 
 def device_function(function: Callable[..., Any]) -> Any:
     """Compile a function that kernels call. It is always inlined, so that arrays can become registers."""
+    return _numba_cuda().jit(device=True, **({} if _simulated() else {"forceinline": True}))(function)
+
+
+@cache
+def _numba_cuda() -> Any:
+    from unittest import mock
+
     from numba import cuda
 
-    return cuda.jit(device=True, **({} if _simulated() else {"forceinline": True}))(function)
+    # numba-cuda 0.30 registers np.row_stack, which NumPy 2.5 no longer has, as it loads its array functions.
+    if not _simulated() and not hasattr(np, "row_stack"):
+        with mock.patch.object(np, "row_stack", lambda arrays: None, create=True):
+            from numba.cuda.descriptor import cuda_target
+
+            cuda_target.target_context.refresh()
+    return cuda
 
 
 def _simulated() -> bool:
@@ -92,8 +112,7 @@ def for_cuda(kernel: Callable[..., None], source: str, words: Mapping[str, Any])
 
     It may also use ``cuda``, Numba's module of that name. ``words`` are further replacements.
     """
-    from numba import cuda
-
+    cuda = _numba_cuda()
     scope: dict[str, Any] = {"math": math, "__name__": __name__}
     if _simulated():
         scope |= {"floor": np.floor, "rint": np.rint}
@@ -111,12 +130,12 @@ def for_cuda(kernel: Callable[..., None], source: str, words: Mapping[str, Any])
 
 def compile_ptx(kernel: Callable[..., None], kinds: str, capability: tuple[int, int]) -> str:
     """The PTX of a kernel from ``for_cuda``. Its arguments are ``int``, ``float``, ``ints`` or ``floats``."""
-    from numba import cuda, types
+    from numba import types
 
     known = {"int": types.int64, "float": types.float64}
     known |= {f"{name}s": types.CPointer(kind) for name, kind in known.items()}
     signature = tuple(known[kind] for kind in kinds.split())
-    return cuda.compile_ptx(kernel, signature, cc=capability)[0]  # type: ignore[no-any-return]
+    return _numba_cuda().compile_ptx(kernel, signature, cc=capability)[0]  # type: ignore[no-any-return]
 
 
 class CudaKernel:

@@ -23,9 +23,16 @@ Array = Any  # indexed by an integer, it holds floats
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class Values(np.ndarray):
+    """Lanes on NumPy. As with numbers, ``a += b`` makes a new value and leaves the old one alone."""
+
+    __iadd__, __isub__, __imul__ = np.ndarray.__add__, np.ndarray.__sub__, np.ndarray.__mul__  # type: ignore[assignment]
+    __itruediv__, __iand__, __ior__ = np.ndarray.__truediv__, np.ndarray.__and__, np.ndarray.__or__  # type: ignore[assignment]
+
+
 def where(mask: Mask, yes: Lanes, no: Lanes) -> Lanes:
     """``yes`` in the lanes of the mask and ``no`` in the others. Either may be a plain number."""
-    return np.where(mask, yes, no)
+    return np.where(mask, yes, no).view(Values)
 
 
 def any_of(mask: Mask) -> bool:
@@ -38,17 +45,17 @@ def negate(mask: Mask) -> Mask:
 
 def spread(number: float, like: Lanes) -> Lanes:
     """The number in every lane."""
-    return np.full(np.shape(like), float(number))
+    return np.full(np.shape(like), float(number)).view(Values)
 
 
 def larger(a: Lanes, b: Lanes) -> Lanes:
     """``a`` if ``a > b`` and else ``b``, so a NaN in ``b`` is kept and one in ``a`` is dropped."""
-    return np.where(a > b, a, b)
+    return where(a > b, a, b)
 
 
 def smaller(a: Lanes, b: Lanes) -> Lanes:
     """``a`` if ``a < b`` and else ``b``."""
-    return np.where(a < b, a, b)
+    return where(a < b, a, b)
 
 
 def rough_power(x: Lanes, exponent: float) -> Lanes:
@@ -58,12 +65,18 @@ def rough_power(x: Lanes, exponent: float) -> Lanes:
 
 def gather(array: Array, position: Lanes) -> Lanes:
     """Each lane's own entry. Every position must lie inside the array."""
-    return array[position.astype(np.int64)]
+    return array[position.astype(np.int64)].view(Values)
 
 
 def scatter(array: Array, position: Lanes, value: Lanes, mask: Mask) -> None:
     """Write the lanes of the mask to their own entries."""
     array[position[mask].astype(np.int64)] = np.broadcast_to(value, mask.shape)[mask]
+
+
+def fetch(w: Workspace, at: int, count: int, array: Array, position: Lanes, mask: Mask) -> None:
+    """In the lanes of the mask, copy ``count`` entries from each one's own position to ``w[at:]``."""
+    for i in range(count):
+        w[at + i] = where(mask, gather(array, where(mask, position + i, 0)), w[at + i])
 
 
 def call(routines: Any, number: int, w: Workspace, c: Array, at: int) -> None:

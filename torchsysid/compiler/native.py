@@ -33,10 +33,10 @@ _C_TYPES = {"int": ctypes.c_int64, "float": ctypes.c_double}
 class Routines:
     """Routines as machine code, which lives as long as this object. ``address`` is that of a table of them."""
 
-    def __init__(self, routines: Sequence[Routine]) -> None:
+    def __init__(self, routines: Sequence[Routine], width: int = WIDTH) -> None:
         named = {f"routine{number}": routine for number, routine in enumerate(routines)}
         with lock:
-            source = llvm_source(named, WIDTH)
+            source = llvm_source(named, width)
             self._engine = _load(cached(source, lambda: _machine().emit_object(_parse(source))))
             self.table = np.array([self._engine.get_function_address(name) for name in named], dtype=np.int64)
         self.address: int = self.table.ctypes.data
@@ -52,6 +52,7 @@ def load_kernel(
     arguments: str,
     words: Callable[[], Mapping[str, Any]] = dict,
     variant: str = "",
+    width: int = WIDTH,
 ) -> Any:
     """A kernel (see ``lanes``) as a C function that releases the GIL. It stays loaded, so keep it.
 
@@ -66,7 +67,7 @@ def load_kernel(
     def build() -> bytes:
         from torchsysid.compiler.simd import compile_kernel
 
-        source, name = compile_kernel(kernel, kinds, words())
+        source, name = compile_kernel(kernel, kinds, words(), width)
         module = _parse(source)
         for function in module.functions:
             if function.name == name:
@@ -83,7 +84,8 @@ def load_kernel(
     with lock:
         engine = _load(
             cached(
-                f"{kernel.__module__} {kernel.__name__} {variant} {sources_hash(kernel.__module__)}", build
+                f"{kernel.__module__} {kernel.__name__} {variant} {width} {sources_hash(kernel.__module__)}",
+                build,
             )
         )
         signature = ctypes.CFUNCTYPE(None, *(_C_TYPES.get(kind, ctypes.c_void_p) for kind in kinds))
@@ -92,11 +94,11 @@ def load_kernel(
     return function
 
 
-def workspace(entries: int) -> np.ndarray:
-    """Zeros of shape ``[entries, WIDTH]``, aligned for vector loads."""
-    memory = np.zeros((entries + 1) * WIDTH)
-    start = -memory.ctypes.data // 8 % WIDTH
-    return memory[start : start + entries * WIDTH].reshape(entries, WIDTH)
+def workspace(entries: int, width: int = WIDTH) -> np.ndarray:
+    """Zeros of shape ``[entries, width]``, aligned for vector loads."""
+    memory = np.zeros((entries + 1) * width)
+    start = -memory.ctypes.data // 8 % width
+    return memory[start : start + entries * width].reshape(entries, width)
 
 
 def cache_folder() -> Path:

@@ -19,6 +19,9 @@ from torchsysid.ode.kernel.layout import STIFF, Layout, Settings
 from torchsysid.ode.program import Program
 from torchsysid.ode.schedule import Schedule
 
+#: A small model's step is one long chain of dependent operations. Several vectors side by side fill its gaps,
+#: as long as the workspace fits the first-level cache.
+WIDE, LONGEST_WIDE = 4 * WIDTH, 120
 #: Fewer lanes than this are solved sooner on the CPU, and need no CUDA kernel to be compiled.
 FEWEST_ON_CUDA = 2048
 #: The driver sets aside a workspace for every thread that the card can hold, so longer ones stay on the CPU.
@@ -78,15 +81,13 @@ def launch(
 def _launch_on_cpu(
     program: Program, constants: Tensor, tensors: tuple[Tensor, ...], settings: Settings, stops: int
 ) -> None:
-    if "cpu" not in program.compiled:
-        with lock:
-            program.compiled["cpu"] = (
-                Routines(program.routines()),
-                array.array("q", program.layout),
-                _kernel(program.implicit),
-            )
-    routines, layout, kernel = program.compiled["cpu"]
     m, (count, width) = program.layout, tensors[-2].shape
+    lanes = WIDE if count >= 8 * WIDE and m.length <= LONGEST_WIDE and not program.implicit else WIDTH
+    if f"cpu {lanes}" not in program.compiled:
+        with lock:
+            made = Routines(program.routines(), lanes), array.array("q", m), _kernel(program.implicit, lanes)
+            program.compiled[f"cpu {lanes}"] = made
+    routines, layout, kernel = program.compiled[f"cpu {lanes}"]
     numbers = array.array("d", settings)
     arguments = (
         count,
@@ -98,11 +99,11 @@ def _launch_on_cpu(
     arguments += (*[tensor.data_ptr() for tensor in tensors], width)
 
     def task(first: int, stop: int, flag: int) -> None:
-        w = workspace(m.length)
+        w = workspace(m.length, lanes)
         kernel(first, stop, flag, w.ctypes.data, *arguments)
 
-    blocks = -(-count // WIDTH)
-    step = blocks * 2e-8 * (4 + m.size) * (2 + m.n / 2 if program.implicit else 1)
+    blocks = -(-count // lanes)
+    step = blocks * lanes * 2e-9 * (4 + m.size) * (2 + m.n / 2 if program.implicit else 1)
     threads.run(task, blocks, step * (40 + stops), step * (settings.steps + settings.steps_per_stop * stops))
 
 
@@ -133,11 +134,11 @@ def _blocks(
 
 
 @cache
-def _kernel(implicit: bool) -> Any:
+def _kernel(implicit: bool, lanes: int) -> Any:
     def words() -> dict[str, Any]:
         from torchsysid.compiler.simd import reader
 
         return {"IMPLICIT": implicit, "read_layout": reader(Layout), "read_settings": reader(Settings)}
 
     kinds = "int int ints lanes int ints floats ints floats " + "floats " * 7 + "int"
-    return load_kernel(_blocks, kinds, words, f"implicit={implicit}")
+    return load_kernel(_blocks, kinds, words, f"implicit={implicit}", lanes)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsysid.compiler.lanes import retarget
+from torchsysid.compiler.lanes import Values, retarget
 from torchsysid.ode.eager import EagerSystem
 from torchsysid.ode.engine import Work
 from torchsysid.ode.kernel.driver import Tables, integrate
@@ -29,7 +29,7 @@ def solve_uncompiled(eager: EagerSystem, work: Work, rows: int, implicit: bool) 
     routines = [model.start, model.rate, model.measure, model.dose, model.ahead, model.jacobian]
     w = _Workspace(np.zeros((model.m.length, count)))
     with np.errstate(all="ignore"), torch.no_grad():
-        lanes = np.arange(count, dtype=np.float64)
+        lanes = np.arange(count, dtype=np.float64).view(Values)
         _kernel(implicit)(model.m, work.settings, routines, w, None, tables, lanes, lanes >= 0)
     return torch.from_numpy(out).to(work.theta.device), torch.from_numpy(status).to(work.theta.device)
 
@@ -46,7 +46,7 @@ class _Workspace:
         self.array = array
 
     def __getitem__(self, position: int) -> np.ndarray:
-        return self.array[position].copy()  # type: ignore[no-any-return]
+        return self.array[position].copy().view(Values)
 
     def __setitem__(self, position: int, value: np.ndarray) -> None:
         self.array[position] = value

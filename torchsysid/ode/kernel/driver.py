@@ -13,9 +13,11 @@ from torchsysid.compiler.lanes import (
     any_of,
     call,
     cancelled,
+    fetch,
     gather,
     larger,
     negate,
+    rough_power,
     scatter,
     smaller,
     spread,
@@ -95,8 +97,8 @@ def integrate(
 
     w[m.t] = t
     w[m.origin] = gather(a.jobs, job + ORIGIN)
-    _load(w, m.p, m.parameters, a.theta, lane)
-    _load(w, m.segment, m.segment_width, a.segments, segment)
+    fetch(w, m.p, m.parameters, a.theta, lane * m.parameters, used)
+    fetch(w, m.segment, m.segment_width, a.segments, segment * m.segment_width, used)
     call(model, START, w, c, m.x)
     for i in range(m.size):
         w[m.peak + i] = t
@@ -111,11 +113,9 @@ def integrate(
         if any_of(fresh):
             entering = fresh & (segment_time <= t)
             if any_of(entering):
+                fetch(w, m.segment, m.segment_width + 1, a.segments, segment * m.segment_width, entering)
                 segment = where(entering, segment + 1.0, segment)
-                _load(w, m.segment, m.segment_width, a.segments, larger(segment - 1.0, 0.0))
-                segment_time = where(
-                    segment < segment_stop, gather(a.segments, segment * m.segment_width), math.inf
-                )
+                segment_time = where(segment < segment_stop, w[m.segment + m.segment_width], math.inf)
                 w[m.gate] = where(entering, 1.0, 0.0)
                 call(model, DOSE, w, c, 0)
             if IMPLICIT and m.algebraic:
@@ -131,7 +131,7 @@ def integrate(
                 for i in range(m.size):
                     w[m.y + i] = w[m.x + i]
                 row, place = _measure(m, model, w, c, a, row, place, due)
-                row_time = gather(a.rows, row * m.row_width)
+                row_time = where(due, w[m.row + m.row_width], row_time)
                 alive &= row < row_stop
                 due = alive & (row_time <= t)
 
@@ -164,7 +164,9 @@ def integrate(
             status = where(moving & (steps > budget), OUT_OF_STEPS, status)
             status = where(moving & cornered & negate(accepted), NOT_FINITE, status)
             if not IMPLICIT and not RECORDS and count >= 16 and count % 4 == 0:
-                strain = where(stiffness(m, w) > 2.0, strain + 1.0, 0.5 * strain)
+                # At a tight tolerance, a fast decay limits the step well before it threatens stability.
+                limit = smaller(600.0 * rough_power(spread(s.rtol, t), 0.4), 2.0)
+                strain = where(accepted, where(stiffness(m, w) > limit, strain + 1.0, 0.5 * strain), strain)
                 stops = row_stop - row + segment_stop - segment
                 costly = end - t > h * (60.0 + 4.0 * stops) * (4.0 + 0.2 * m.n)
                 status = where(moving & (strain > 3.0) & costly, STIFF, status)
@@ -177,7 +179,7 @@ def integrate(
             while any_of(due):
                 interpolate(m, w, step, (row_time - t) / step)
                 row, place = _measure(m, model, w, c, a, row, place, due)
-                row_time = gather(a.rows, row * m.row_width)
+                row_time = where(due, w[m.row + m.row_width], row_time)
                 alive &= row < row_stop
                 due = alive & ((row_time <= t) | (accepted & (row_time < t_new)))
 
@@ -205,11 +207,6 @@ def _record(
             a.tape[at + TAPE_HEAD + i] = w[m.x + i]
 
 
-def _load(w: Workspace, at: int, width: int, table: Array, entry: Lanes) -> None:
-    for i in range(width):
-        w[at + i] = gather(table, entry * width + i)
-
-
 def _restart(m: Layout, model: Any, w: Workspace, c: Array, t: Lanes, fresh: Mask) -> Mask:
     """Look ahead for switches, and take the derivative anew. Returns the fresh lanes where it is not finite."""
     w[m.t] = t
@@ -228,7 +225,7 @@ def _measure(
     m: Layout, model: Any, w: Workspace, c: Array, a: Tables, row: Lanes, place: Lanes, due: Mask
 ) -> tuple[Lanes, Lanes]:
     """Store or sum the values of each due lane's row at the state ``y``. Returns its next row and place."""
-    _load(w, m.row, m.row_width, a.rows, row)
+    fetch(w, m.row, m.row_width + 1, a.rows, row * m.row_width, due)
     call(model, MEASURE, w, c, 0)
     row = where(due, row + 1.0, row)
     if not m.sums:

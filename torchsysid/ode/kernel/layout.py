@@ -43,7 +43,8 @@ class Layout(NamedTuple):
     """Sizes, and from ``t`` on, offsets into the workspace.
 
     A vector of states is followed by its sensitivities, one direction after the other: ``size`` entries in
-    all. The ``values`` of a row are followed by theirs in the same way.
+    all. The ``values`` of a row are followed by theirs in the same way. A ``row`` or ``segment`` is
+    followed by the time of the next.
     """
 
     n: int
@@ -106,8 +107,8 @@ class Layout(NamedTuple):
             1,
             1,
             parameters,
-            segment_width,
-            row_width,
+            segment_width + 1,
+            row_width + 1,
             *[size] * 5,
             (8 if implicit else 7) * size,
         ]
