@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from linear_gaussian import (
+from tests.filtering.linear_gaussian import (
     Adapted,
     Auxiliary,
     Bootstrap,

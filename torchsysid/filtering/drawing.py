@@ -129,6 +129,18 @@ def _cholesky(source: torch.Generator, input: Tensor, upper: bool = False) -> Te
     return factor
 
 
+def _isclose(
+    source: torch.Generator,
+    a: Tensor,
+    b: Tensor,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = False,
+) -> Tensor:
+    close = (a == b) | ((a - b).abs() <= (atol + rtol * b.abs()).clamp(max=torch.finfo(torch.float64).max))
+    return close | (a.isnan() & b.isnan()) if equal_nan else close
+
+
 def _new(source: torch.Generator, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Several distributions fill such a buffer, which must be batched although x is not.
     sized = len(args) == 1 and isinstance(args[0], torch.Size)
@@ -166,4 +178,7 @@ _RULES: dict[Any, Callable[..., Tensor]] = {
     ),
     torch.linalg.cholesky: _cholesky,
     Tensor.new: _new,
+    # Distributions use these two, for which vmap would loop and warn.
+    Tensor.clamp_: lambda source, x, *args, **kwargs: x.copy_(x.clamp(*args, **kwargs)),
+    torch.isclose: _isclose,
 }

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.compiler.cuda import require_cuda
 from torchsysid.compiler.errors import Unsupported, step_aside
 from torchsysid.core.free import FreeParameters
 from torchsysid.data import Data
 from torchsysid.filtering import eager
-from torchsysid.filtering.compiled import cpu
+from torchsysid.filtering.compiled import cpu, cuda
 from torchsysid.filtering.compiled.traced import Traced
 from torchsysid.filtering.runs import LIKELIHOOD, Request, Runs
 from torchsysid.filtering.series import Series
-from torchsysid.filtering.simulation import simulate_states  # noqa: F401
 from torchsysid.filtering.step import Step
 from torchsysid.models.state_space import Declaration, StateSpace
 
@@ -90,7 +90,8 @@ class FilterLikelihood:
             step = Step(self.model, self.free, self.series)
             runs = eager.run(step, self.series, request)
         else:
-            step, runs = traced.step, cpu.run(traced, self.series, request)
+            target = cuda if request.local.is_cuda else cpu
+            step, runs = traced.step, target.run(traced, self.series, request)
         self.last_engine = "torch" if traced is None else "compiled"
         self._last = request.experiments, runs.failed_at, step.rejection
         return step, runs
@@ -119,7 +120,7 @@ class FilterLikelihood:
             return None
         try:
             if self.free.device.type != "cpu":
-                raise Unsupported(f"a filter for the device {self.free.device}")
+                require_cuda(self.free.device)
             return Traced.of(self.model, self.free, self.series)
         except Unsupported as reason:
             if self._asked == "compiled":

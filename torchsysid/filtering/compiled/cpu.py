@@ -81,7 +81,8 @@ def run(traced: Traced, series: Series, request: Request) -> Runs:
         top=code.top,
         spare=code.spare,
         pool=code.pool,
-        records=code.pool + POOL,
+        marks=code.pool + POOL,
+        records=code.pool + POOL + blocks + 1,
         make_normals=len(program.routines),
         make_weights=len(program.routines) + 1,
     )
@@ -94,9 +95,7 @@ def run(traced: Traced, series: Series, request: Request) -> Runs:
 
     def task(first: int, stop: int, flag: int) -> None:
         w = workspace(m.records + 2 * m.padded * m.record)
-        marks = np.empty(blocks * WIDTH + 1, dtype=np.int64)
-        memory = w.ctypes.data, w.ctypes.data, marks.ctypes.data
-        filters(first, stop, flag, *memory, *addresses, request.resample_below)
+        filters(first, stop, flag, w.ctypes.data, w.ctypes.data, *addresses, request.resample_below)
 
     seconds = len(request.local) * int(jobs[:, 1].sum()) * (1e-7 + request.particles * code.cost)
     if request.keys.size:
@@ -112,9 +111,5 @@ def _kernel() -> Any:
 
         return {"read_layout": reader(Layout), **WORDS}
 
-    kinds = (
-        "int int ints lanes floats ints ints ints floats ints floats ints ints ints "
-        + "floats " * 5
-        + "float"
-    )
+    kinds = "int int ints lanes floats ints ints floats ints floats ints ints ints " + "floats " * 5 + "float"
     return load_kernel(kernel.filters, kinds, words)

@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     top: int
     spare: int
     pool: int
+    marks: int  # one for each block, and one more
     records: int  # twice over, for resampling
     make_normals: int
     make_weights: int
@@ -51,14 +52,14 @@ class Memory(NamedTuple):
     routines: Array
     c: Array
     plans: Array  # where each plan's stages start in this array, then the stages
-    marks: Array  # an integer for each particle, and one more
 
 
 # Words of the CPU target alone.
 count_from: Callable[[int], Lanes]
 read_layout: Callable[[Array], Layout]
 uniforms_at: Callable[[int], Lanes]
-gather_at: Callable[[Array, int, Array, int], Lanes]
+gather_at: Callable[[Array, int, Lanes], Lanes]
+running_max: Callable[[Lanes, Lanes], Lanes]
 
 
 def filters(
@@ -67,7 +68,6 @@ def filters(
     flag: Array,
     w: Workspace,
     f: Array,
-    marks: Array,
     layout: Array,
     routines: Array,
     c: Array,
@@ -84,7 +84,7 @@ def filters(
     resample_below: float,
 ) -> None:
     """Run the filters ``first`` to ``stop``. The arrays from ``local`` on are those of a request and its runs."""
-    m, memory = read_layout(layout), Memory(w, f, routines, c, plans, marks)
+    m, memory = read_layout(layout), Memory(w, f, routines, c, plans)
     for number in range(first, stop):
         job = 3 * (number % m.experiments)
         for k in range(m.parameters):
@@ -110,7 +110,7 @@ def filters(
             resampled = total * total < resample_below * m.particles * squares
             if resampled:
                 w[m.spare], noise = uniforms_at(noise[0]), (noise[0] + _STRIDE, noise[1])
-                _choose_parents(m, memory, here, m.particles / total, f[m.spare * WIDTH])
+                _mark_parents(m, memory, here, m.particles / total, f[m.spare * WIDTH])
                 _inherit(m, memory, there, foreseen)
                 here, there, mass = there, here, m.particles * (mass / total)
             elif foreseen:
@@ -209,42 +209,43 @@ def _weighted_sum(m: Layout, memory: Memory, records: int, entry: int) -> float:
     return _sum(m, memory, total)
 
 
-def _choose_parents(m: Layout, memory: Memory, records: int, scale: float, offset: float) -> None:
+def _mark_parents(m: Layout, memory: Memory, records: int, scale: float, offset: float) -> None:
     """Systematic resampling, without branches: each particle marks the place of its first child.
 
     One without children is overwritten by the next. A mark is where the particle lies among the floats.
     """
-    f, marks, level = memory.f, memory.marks, offset
-    for k in range(m.blocks * WIDTH):
-        marks[k] = 0
+    w, f, level = memory.w, memory.f, offset
+    for block in range(m.blocks):
+        w[m.marks + block] = spread(0.0, 0.0)
     for block in range(m.blocks):
         at = (records + block * m.record) * WIDTH
         for lane in range(WIDTH):
-            marks[min(int(level), m.particles)] = at + lane
+            f[m.marks * WIDTH + min(int(level), m.blocks * WIDTH)] = at + lane
             level += scale * f[at + (m.record - 1) * WIDTH + lane]
-    parent = marks[m.particles] = 0
-    for k in range(m.blocks * WIDTH):
-        parent = marks[k] = max(parent, marks[k])
 
 
 def _inherit(m: Layout, memory: Memory, records: int, foreseen: bool) -> None:
-    """Copy the chosen parents' states. After a lookahead, a child's weight undoes it."""
-    w, f, marks = memory.w, memory.f, memory.marks
+    """Spread each mark over its children and copy the states. After a lookahead, a child's weight undoes it."""
+    w, f, parents = memory.w, memory.f, spread(0.0, 0.0)
     _level(m, w, records)
     for block in range(m.blocks):
         at = records + block * m.record
+        parents = w[m.marks + block] = running_max(w[m.marks + block], parents)
         for k in range(m.states):
-            w[at + k] = gather_at(f, k * WIDTH, marks, block * WIDTH)
+            w[at + k] = gather_at(f, k * WIDTH, parents)
         if foreseen:
-            after = gather_at(f, m.states * WIDTH, marks, block * WIDTH)
-            w[at + m.states] += gather_at(f, (m.states + 1) * WIDTH, marks, block * WIDTH) - after
+            before, after = (
+                gather_at(f, (m.states + 1) * WIDTH, parents),
+                gather_at(f, m.states * WIDTH, parents),
+            )
+            w[at + m.states] = where(w[at + m.states] < 0.0, -math.inf, before - after)
 
 
 def _remember(m: Layout, memory: Memory, records: int, resampled: bool, history: Array, out: int) -> None:
     f, span = memory.f, m.record * WIDTH
     for k in range(m.particles):
         at = records * WIDTH + k // WIDTH * span + k % WIDTH
-        parent = memory.marks[k] - m.records * WIDTH
+        parent = int(f[m.marks * WIDTH + k]) - m.records * WIDTH
         history[out + k] = f[at + m.states * WIDTH]
         history[out + m.particles + k] = (
             parent // span % m.padded * WIDTH + parent % WIDTH if resampled else k

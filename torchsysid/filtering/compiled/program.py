@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torchsysid.compiler.draws import SAMPLED
-from torchsysid.compiler.graph import CONDITIONS, Node, apply, blend, equal, indicator, ordered, var
+from torchsysid.compiler.graph import CONDITIONS, Node, apply, blend, equal, indicator, ordered, rewrite, var
 from torchsysid.compiler.routine import Block, Place, Routine
 from torchsysid.compiler.tracing import Lowered
 from torchsysid.filtering.compiled import samplers
@@ -65,8 +65,8 @@ class Program:
         self._stores: list[dict[Node, Node]] = [{}, {}]  # of each routine, variable -> value
         self._shared: dict[Node, Node] = {}
         self._turns: dict[samplers.Turn, Stage] = {}
-        stages = {name: self._cut(_outcome(name, piece), piece) for name, piece in pieces.items()}
-        self.plans = [[stage for name in plan for stage in stages.get(name, ())] for plan in PLANS]
+        self.stages = {name: self._cut(_outcome(name, piece), piece) for name, piece in pieces.items()}
+        self.plans = [[stage for name in plan for stage in self.stages.get(name, ())] for plan in PLANS]
         self.routines = [routine_of(stores, self.places) for stores in self._stores]
         self.compiled: dict[str, Any] = {}  # by the type of device
 
@@ -142,9 +142,21 @@ def _outcome(name: str, piece: Lowered) -> dict[Node, Node]:
     """What a piece does to the record. A particle that fails a check, or is not finite, loses its weight."""
     *moved, gained = piece.outputs
     state = list(moved[0].flat) if moved else []
-    new = LOG_WEIGHT + gained.item()
+    new = LOG_WEIGHT + rewrite([gained.item()], _without_round_trip)[0]
     valid = piece.valid & equal(new, new)
     for entry in state:
         valid &= abs(entry) < math.inf
     outcome = {LOG_WEIGHT: blend(valid, new, -math.inf), **{var("x", k): x for k, x in enumerate(state)}}
     return outcome | ({var("log_weight", 1): LOG_WEIGHT} if name == "foresee" else {})
+
+
+def _without_round_trip(node: Node) -> Node:
+    """log(a exp(b)) = log(a) + b. Most scales and rates that depend on the state are written so."""
+    if node.op != "log":
+        return node
+    (inner,) = node.args
+    factors = [inner.args, inner.args[::-1]] if inner.op == "mul" else [(None, inner)]
+    for factor, power in factors:
+        if power.op == "exp":
+            return power.args[0] if factor is None else apply("log", factor) + power.args[0]
+    return node

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from torchsysid.compiler.native import WIDTH
-from torchsysid.compiler.simd import INTEGERS, LANES, splat, word
+from torchsysid.compiler.simd import INTEGERS, LANES, gather_lanes, splat, word
 from torchsysid.filtering.compiled.noise import GOLDEN, LAST_SHIFT, ROUNDS
 
 
@@ -26,14 +26,25 @@ def _uniforms_at(builder: Any, counter: Any) -> Any:
     return builder.fsub(from_one, ir.Constant(LANES.llvm, [1 - 2.0**-53] * WIDTH))
 
 
-def _gather_at(builder: Any, array: Any, offset: Any, positions: Any, first: Any) -> Any:
-    """``array[offset + positions[first + lane]]`` in each lane."""
-    array, positions = builder.gep(array, [offset]), builder.gep(positions, [first])
-    result = ir.Constant(LANES.llvm, ir.Undefined)
-    for lane in map(ir.IntType(32), range(WIDTH)):
-        address = builder.gep(array, [builder.load(builder.gep(positions, [lane]))])
-        result = builder.insert_element(result, builder.load(address), lane)
-    return result
+def _gather_at(builder: Any, array: Any, offset: Any, positions: Any) -> Any:
+    """``array[offset + position]`` in each lane."""
+    return gather_lanes(builder, builder.gep(array, [offset]), positions)
 
 
-WORDS = {"uniforms_at": word(LANES, "-", _uniforms_at), "gather_at": word(LANES, "----", _gather_at)}
+def _running_max(builder: Any, lanes: Any, before: Any) -> Any:
+    """In each lane the largest so far, counting from the last lane of ``before``."""
+
+    def with_lanes_of(other: Any, order: list[int]) -> Any:
+        moved = builder.shuffle_vector(other, other, ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), order))
+        return builder.select(builder.fcmp_ordered(">", moved, lanes), moved, lanes)
+
+    for power in range(WIDTH.bit_length() - 1):
+        lanes = with_lanes_of(lanes, [max(0, lane - 2**power) for lane in range(WIDTH)])
+    return with_lanes_of(before, [WIDTH - 1] * WIDTH)
+
+
+WORDS = {
+    "uniforms_at": word(LANES, "-", _uniforms_at),
+    "gather_at": word(LANES, "--v", _gather_at),
+    "running_max": word(LANES, "vv", _running_max),
+}
