@@ -62,7 +62,7 @@ def indexed(data: Data, columns: dict[str, np.ndarray]) -> pd.DataFrame:
 
 
 class Simulator:
-    """The states and then the outputs of an ODE model at every row of the data, for many parameter vectors."""
+    """The states and then the outputs of an ODE model at every row, for many parameter vectors."""
 
     def __init__(self, model: ODE, data: Data, engine: str, settings: Any, from_zero: bool = False) -> None:
         solver = Solver(
@@ -72,7 +72,7 @@ class Simulator:
         self.columns = [*solver.system.declared.states, *solver.system.declared.outputs]
 
     def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """``[P, n]`` -> ``[P, rows, columns]`` in the data's order, and a status ``[P]`` that is 0 if solved."""
+        """``[P, n]`` -> ``[P, rows, columns]`` in the data's order, and a status ``[P]``, 0 if solved."""
         schedule = self.objective.schedule
         values, status = (
             theta.new_empty(len(theta), len(schedule.source), len(self.columns)),

@@ -10,8 +10,7 @@ from matplotlib.figure import SubFigure
 from torch import Tensor
 
 from torchsysid.data import Data
-from torchsysid.estimation.report.figures import Figure, label
-from torchsysid.estimation.report.fit_plots import _abscissa, _time_axis
+from torchsysid.estimation.report.figures import Figure, abscissa, label, time_axis
 from torchsysid.filtering.filtered import particle_filter
 
 _MOST_STATES, _MOST_EXPERIMENTS, _MOST_ENTRIES = 4, 4, 10
@@ -38,7 +37,7 @@ def plot_state_space(
 def _hidden_states(panel: SubFigure, data: Data, states: Sequence[str], smoothed: Any) -> None:
     panel.suptitle("Hidden state given all the data, with its 95% band")
     labels = data.experiments[:_MOST_EXPERIMENTS]
-    times = _abscissa(data)
+    times = abscissa(data)
     grid = panel.subplots(len(states), len(labels), sharex="col", squeeze=False)
     parts = smoothed.mean, smoothed.lower, smoothed.upper
     mean, lower, upper = (part.reshape(len(data), -1).cpu().numpy() for part in parts)
@@ -47,7 +46,7 @@ def _hidden_states(panel: SubFigure, data: Data, states: Sequence[str], smoothed
         axes.fill_between(times[rows], lower[rows, state], upper[rows, state], alpha=0.25, linewidth=0)
         axes.plot(times[rows], mean[rows, state], linewidth=1)
         title = str(labels[experiment]) * (state == 0 and len(data.experiments) > 1)
-        _time_axis(axes, data, states[state] * (experiment == 0), title)
+        time_axis(axes, data, states[state] * (experiment == 0), title)
         if state < len(states) - 1:
             axes.set_xlabel("")
 

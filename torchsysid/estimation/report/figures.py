@@ -7,11 +7,16 @@ import math
 from typing import Any
 
 import matplotlib.figure
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
+
+from torchsysid.data.table import Data
 
 
 class Figure(matplotlib.figure.Figure):
-    """A figure that a notebook shows although pyplot has never been used. ``plt.figure(figure)`` adopts it."""
+    """A figure that a notebook shows although pyplot has never been used."""
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
@@ -31,3 +36,18 @@ def label(axes: Axes, x: str = "", y: str = "", title: str = "") -> None:
     axes.set_xlabel(x, **plain)
     axes.set_ylabel(y, **plain)
     axes.set_title(title, fontsize="medium", **plain)
+
+
+def abscissa(data: Data) -> np.ndarray:
+    """The rows' times, as dates if they were."""
+    if data.origin is None:
+        return data.times
+    return (data.origin.tz_localize(None) + pd.to_timedelta(data.times, unit="D")).to_numpy()
+
+
+def time_axis(axes: Axes, data: Data, y: str, title: str = "") -> None:
+    if data.origin is not None:
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+    else:
+        axes.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
+    label(axes, data.time_name or "row", y, title)

@@ -6,12 +6,10 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.dates import ConciseDateFormatter
 
 from torchsysid.data.table import Data
-from torchsysid.estimation.report.figures import Figure, label, panels
+from torchsysid.estimation.report.figures import Figure, abscissa, label, panels, time_axis
 from torchsysid.estimation.uncertainty.bands import BANDS, deviations
 from torchsysid.models.base import names_of
 
@@ -37,10 +35,10 @@ def plot_fit(
         rows = _finer(result, part) if result.fitted.is_ode else part
         curve, measured = result.predict_rows(rows, level).iloc[rows.order], result.fitted.measurements(part)
         for k, name in enumerate(outputs):
-            axes, x = grid[number * len(outputs) + k], _abscissa(rows)[rows.order]
+            axes, x = grid[number * len(outputs) + k], abscissa(rows)[rows.order]
             size = 4 if len(part) < 200 else 1.5
             axes.plot(
-                _abscissa(part), measured[:, k], "o", color="0.15", markersize=size, label="data", zorder=3
+                abscissa(part), measured[:, k], "o", color="0.15", markersize=size, label="data", zorder=3
             )
             axes.plot(x, curve[name], color="C0", label="fit", zorder=2 if len(part) < 200 else 4)
             if level is not None:
@@ -48,7 +46,7 @@ def plot_fit(
                 style: dict[str, Any] = {"color": "C0", "linewidth": 0}
                 axes.fill_between(x, *ends[:2], alpha=0.35, label=f"{100 * level:g}% confidence", **style)
                 axes.fill_between(x, *ends[2:], alpha=0.13, label=f"{100 * level:g}% prediction", **style)
-            _time_axis(axes, data, name, f"experiment {experiment}" * (len(data.experiments) > 1))
+            time_axis(axes, data, name, f"experiment {experiment}" * (len(data.experiments) > 1))
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     if experiments is None and len(shown) < len(data.experiments):
         figure.suptitle(
@@ -65,8 +63,8 @@ def plot_residuals(result: Result, data: Data) -> Figure:
     for name, values, left, right in zip(outputs, residuals.T, grid[::2], grid[1::2], strict=True):
         present = np.isfinite(values)
         colours, size = [f"C{e % 10}" for e in experiment[present]], 14 if len(values) < 500 else 3
-        left.scatter(_abscissa(data)[data.order][present], values[present], size, colours, linewidths=0)
-        _time_axis(left, data, f"residual of {name}" + " / sd" * bool(result.fitted.data.sd))
+        left.scatter(abscissa(data)[data.order][present], values[present], size, colours, linewidths=0)
+        time_axis(left, data, f"residual of {name}" + " / sd" * bool(result.fitted.data.sd))
         correlations = autocorrelation(values[present], experiment[present])
         lags, limit = 1 + np.arange(len(correlations)), 1.96 / np.sqrt(max(present.sum(), 1))
         right.axhspan(-limit, limit, color="0.9", label="95% for white noise")
@@ -116,22 +114,8 @@ def _loss_axis(axes: Axes, losses: np.ndarray, x: str, y: str) -> None:
     label(axes, x, y)
 
 
-def _abscissa(data: Data) -> np.ndarray:
-    if data.origin is None:
-        return data.times
-    return (data.origin.tz_localize(None) + pd.to_timedelta(data.times, unit="D")).to_numpy()  # type: ignore[no-any-return]
-
-
-def _time_axis(axes: Axes, data: Data, y: str, title: str = "") -> None:
-    if data.origin is not None:
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
-    else:
-        axes.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
-    label(axes, data.time_name or "row", y, title)
-
-
 def _finer(result: Result, part: Data) -> Data:
-    """One experiment with more rows between its own, for a smooth curve. Inputs pass over their empty cells."""
+    """One experiment with more rows between its own, for a smooth curve. Inputs pass over empty cells."""
     model = result.fitted.models[0]
     t0 = getattr(model, "t0", None)
     first, last = part.times.min(), part.times.max()

@@ -121,7 +121,7 @@ def _remarks(result: Result) -> list[str]:
     remarks = [
         f"Not identifiable: the data do not determine {names[0]}."
         if len(names) == 1
-        else f"Not identifiable: {listed(names)} can change together without changing the fit. Fix one of them."
+        else f"Not identifiable: {listed(names)} can change together without changing the fit. Fix one."
         for names in result.unidentifiable[:MOST_NAMES]
     ]
     if result.on_bound:
