@@ -13,15 +13,16 @@ from tests.state_space_problems import STATE_SPACE, Counts, series
 
 def gaps(count: int = 20) -> None:
     """The exact log-likelihood lost at the estimate, with 1,000 particles and 100 filter runs."""
-    print("| series | method | median | worst | within 0.5 |")
+    print("| series | method | median | worst | within 0.5 | converged |")
     for name, reference in STATE_SPACE.items():
         for method in ("gpo", "spsa"):
-            lost = []
+            lost, converged = [], 0
             for seed in range(count):
                 model = reference.model()
-                sysid.fit(model, reference.data(), method=method, max_evaluations=100, seed=seed)
+                result = sysid.fit(model, reference.data(), method=method, max_evaluations=100, seed=seed)
+                converged += result.converged and not result.unidentifiable
                 lost.append(reference.gap(model))
-            within = f"{sum(gap < 0.5 for gap in lost)} of {count}"
+            within = f"{sum(gap < 0.5 for gap in lost)} of {count} | {converged}"
             print(f"| {name} | {method} | {np.median(lost):.2g} | {max(lost):.2g} | {within} |", flush=True)
 
 

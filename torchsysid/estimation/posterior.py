@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from concurrent.futures import Executor
 from typing import Any
@@ -14,10 +13,12 @@ from torch import Tensor
 from torchsysid.core.box import assign
 from torchsysid.data import Data
 from torchsysid.estimation.fitting import fit
+from torchsysid.estimation.options import chosen_seed, count
 from torchsysid.estimation.posterior_density import Density
 from torchsysid.estimation.posterior_result import Posterior
 from torchsysid.estimation.posterior_sampler import Sampler, thinning
 from torchsysid.estimation.problem import Problem
+from torchsysid.estimation.progress import Bar
 from torchsysid.estimation.stochastic_check import RUNS, quieten
 from torchsysid.models.ode import ODE
 
@@ -54,14 +55,12 @@ def sample_posterior(
         progress: whether to show a progress bar. By default only on a terminal.
         problem_options: as for ``Problem``, such as ``particles``.
     """
-    from tqdm import tqdm
-
-    given = {"draws": (draws, 1), "chains": (chains, 1), "warmup": (warmup or 0, 0), "thin": (thin, 1)}
-    for name, (count, least) in given.items():
-        if (count, name) != (None, "thin") and (not isinstance(count, numbers.Integral) or count < least):
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")
+    draws, chains = count("draws", draws), count("chains", chains)
+    warmup = None if warmup is None else count("warmup", warmup, least=0)
+    thin = None if thin is None else count("thin", thin)
+    warming = Bar(progress, "warm-up", "steps", warmup)
     fit_seed, filter_seed, own_seed = (
-        np.random.default_rng(None if seed is None else seed % 2**64).integers(2**62, size=3).tolist()
+        np.random.default_rng(chosen_seed(seed)).integers(2**62, size=3).tolist()
     )
     problem = Problem(model, data, seed=filter_seed, **problem_options)
     starts = [problem.free.values()]
@@ -69,19 +68,16 @@ def sample_posterior(
     density.log_prior(starts[0][None].cpu())  # a faulty prior shows before the fit has cost anything
     if refit:
         starts.append(_fitted(problem, seed=fit_seed, progress=progress, **problem_options))
+    if not isinstance(model, ODE):
+        quieten(problem, lambda: problem.losses(starts[-1].expand(RUNS, -1)).cpu())
 
-    with tqdm(
-        desc="warm-up", unit=" steps", leave=False, disable=None if progress is None else not progress
-    ) as bar:
-        generator = torch.Generator().manual_seed(own_seed)
-        if not isinstance(model, ODE):
-            quieten(problem, lambda: problem.losses(starts[-1].expand(RUNS, -1)).cpu())
-        sampler = Sampler(density, chains, generator, executor, bar.update)
-        recent, proposal = sampler.warm_up(*sampler.begin(_best_start(density, sampler, starts)), warmup)
-        thin = thin or thinning(recent)
-        bar.set_description("sampling")
-        bar.reset(total=draws * thin)
-        walk, _ = sampler.run(recent, proposal, draws * thin)
+    sampler = Sampler(density, chains, torch.Generator().manual_seed(own_seed), executor)
+    with warming:
+        start, proposal = sampler.begin(_best_start(density, sampler, starts))
+        recent, proposal = sampler.warm_up(start, proposal, warmup, warming.show)
+    thin = thin or thinning(recent)
+    with Bar(progress, "sampling", "steps", draws * thin) as bar:
+        walk, _ = sampler.run(recent, proposal, draws * thin, bar.show)
 
     values = density.values(walk.points[:, thin - 1 :: thin]).to(problem.free.device)
     posterior = Posterior.of(problem, values, walk.accepted.double().mean().item(), thin)

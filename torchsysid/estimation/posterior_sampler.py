@@ -20,20 +20,17 @@ _LEG = 50  # steps between two looks at the progress, and at least between two a
 _LEAST_WARMUP, _MOST_WARMUP = 300, 5000
 _MOST_THIN = 20
 
+Show = Callable[[int], None]  # is told how many steps are done
+
 
 @dataclass
 class Sampler:
-    """Adaptive Metropolis-Hastings. The proposal is learnt from all chains in the warm-up, then frozen.
-
-    Attributes:
-        advance: called with the number of steps just taken.
-    """
+    """Adaptive Metropolis-Hastings. The proposal is learnt from all chains in the warm-up, then frozen."""
 
     density: LogDensity
     chains: int
     generator: torch.Generator
     executor: Executor | None
-    advance: Callable[[int], object]
 
     def begin(self, centre: Tensor) -> tuple[Walk, Proposal]:
         """Starts scattered around ``centre``, and a proposal from the curvature there."""
@@ -51,33 +48,36 @@ class Sampler:
         points[lost], heights[lost] = centre, at_centre
         return Walk(points[:, None], heights[:, None], ~lost[:, None]), Proposal.around(centre, axes)
 
-    def warm_up(self, history: Walk, proposal: Proposal, steps: int | None) -> tuple[Walk, Proposal]:
+    def warm_up(
+        self, history: Walk, proposal: Proposal, steps: int | None, show: Show
+    ) -> tuple[Walk, Proposal]:
         """Adapt for ``steps``, or else until the chains agree. Returns the later half of the steps."""
         done, limit = 0, _MOST_WARMUP if steps is None else steps
         while done < limit:
             length = min(_LEG * max(done // (3 * _LEG), 1), limit - done)
-            last, leaps = self.run(history, proposal, length)
+            last, leaps = self.run(history, proposal, length, lambda more: None)
             done += length
+            show(done)
             history = Walk.join([history, last], 1).select(steps=slice(-max(done // 2, length), None))
             proposal = proposal.adapted(history, last, leaps)
             if steps is None and done >= _LEAST_WARMUP and (diagnose(history.points)[0] < 1.05).all():
                 break
         return history, proposal
 
-    def run(self, start: Walk, proposal: Proposal, steps: int) -> tuple[Walk, Tensor]:
+    def run(self, start: Walk, proposal: Proposal, steps: int, show: Show) -> tuple[Walk, Tensor]:
         """The next ``steps`` steps, and which of them were leaps."""
         legs = [
             proposal.throw(self.chains, min(_LEG, left), self.generator) for left in range(steps, 0, -_LEG)
         ]
         start = start.select(steps=slice(-1, None))
         if self.executor is None:
-            result = _walk_legs(self.density, proposal, start, legs, self.advance)
+            result = _walk_legs(self.density, proposal, start, legs, show)
         else:
             each = [slice(chain, chain + 1) for chain in range(self.chains)]
             jobs = [(start.select(chain), [leg.select(chain) for leg in legs]) for chain in each]
             job = partial(_walk_job, self.density, proposal)
             result = Walk.join(spread(self.executor, job, jobs), 0)
-            self.advance(steps)
+            show(steps)
         return result, torch.cat([leg.leaps for leg in legs])
 
     def score(self, points: Tensor) -> Tensor:
@@ -109,15 +109,13 @@ def thinning(recent: Walk) -> int:
     return min(math.ceil(steps_for_one / 8), _MOST_THIN)
 
 
-def _walk_legs(
-    density: LogDensity, proposal: Proposal, start: Walk, legs: list[Dice], advance: Callable[[int], object]
-) -> Walk:
+def _walk_legs(density: LogDensity, proposal: Proposal, start: Walk, legs: list[Dice], show: Show) -> Walk:
     walks = [start]
     for dice in legs:
         walks.append(walk(density, walks[-1], proposal, dice))
-        advance(len(dice.leaps))
+        show(_LEG * (len(walks) - 2) + len(dice.leaps))
     return Walk.join(walks[1:], 1)
 
 
 def _walk_job(density: LogDensity, proposal: Proposal, job: tuple[Walk, list[Dice]]) -> Walk:
-    return _walk_legs(density, proposal, *job, advance=lambda steps: None)
+    return _walk_legs(density, proposal, *job, show=lambda steps: None)

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchsysid.estimation.monitor import Finding, Monitor, Stop
+from torchsysid.estimation.monitor import INTERRUPTED, Finding, Monitor, Stop
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.stochastic_check import (
     MOST_NOISE,
     RUNS,
     Curvature,
     Repeats,
-    add_particles,
     curvature_at,
     quieten,
 )
@@ -27,7 +26,7 @@ from torchsysid.optim.gaussian_process.search import Search, Settings
 #: In units of the log-likelihood: a gain worth more search, one that denies convergence, and the largest
 #: difference between two searches that agree.
 WORTHWHILE, UNCONVERGED, AGREEMENT = 0.1, 0.5, 1.0
-MOST_SEARCHES, MOST_EXTENSIONS = 3, 4
+MOST_SEARCHES, MOST_EXTENSIONS, MOST_STAGES = 3, 4, 10
 #: Where there is no noise, an improvement counts if it is more than this share of the loss.
 PROGRESS = 1e-6
 
@@ -56,7 +55,7 @@ def fit_noisily(
             finding = _by_gpo(searcher, local=method == "local")
     except (Stop, KeyboardInterrupt) as stop:
         theta = problem.free.values() if monitor.best is None else monitor.best
-        finding = Finding(theta, False, str(stop) or "the fit was interrupted")
+        finding = Finding(theta, False, str(stop) or INTERRUPTED)
     details = {**(finding.details or {}), **_path(searcher)}
     return finding._replace(theta=finding.theta.to(problem.free.device), details=details)
 
@@ -101,16 +100,20 @@ def _agreeing(ends: list[_End]) -> int:
 
 
 def _by_optimizer(searcher: Searcher, method: str, batch_size: int | None) -> Finding:
-    """The second half of the budget gets more particles if the filter is too noisy by then."""
-    budget = searcher.monitor.max_evaluations or 5 * searcher.allowance
-    estimate, looked = searcher.start, False
-    for estimate, _ in searcher.steps(method, batch_size, budget):
-        if not looked and searcher.monitor.evaluations > budget / 2:
-            add_particles(searcher.problem, searcher.noise_at(estimate))
-            looked = True
-    repeats = _repeats(searcher, estimate)
-    guess = Region(estimate, torch.diag(torch.full_like(estimate, 0.03**2)))
-    return _judged(searcher, estimate, repeats, _curvature(searcher, estimate, repeats, guess), True)
+    """Stages, until fresh runs show no slope. A stage that ends in too much noise adds particles."""
+    monitor, stage, estimate = searcher.monitor, 3 * searcher.allowance, searcher.start
+    steps = searcher.steps(method, batch_size, monitor.max_evaluations or MOST_STAGES * stage)
+    while True:
+        end, spent = monitor.evaluations + stage, True
+        for estimate, _ in steps:  # noqa: B007
+            if monitor.evaluations >= end:
+                spent = False
+                break
+        repeats = _repeats(searcher, estimate)
+        guess = Region(estimate, torch.diag(torch.full_like(estimate, 0.03**2)))
+        curvature = _curvature(searcher, estimate, repeats, guess)
+        if spent or curvature.gain < 2 * WORTHWHILE or repeats.loss == math.inf:
+            return _judged(searcher, estimate, repeats, curvature, zoomed=True)
 
 
 def _without_noise(searcher: Searcher, method: str, batch_size: int | None) -> Finding:
@@ -180,7 +183,8 @@ def _judged(
         "noise": repeats.noise,
         "particles": particles,
     }
-    if curvature.gain < 4 * UNCONVERGED:  # on a slope, the curvature says nothing about errors
+    # On a slope, the curvature says nothing about errors, and its absence nothing about identifiability.
+    if converged or (curvature.gain < 4 * UNCONVERGED and not curvature.undetermined.any()):
         slope = searcher.box.slope(theta)
         details["covariance"] = curvature.covariance * slope * slope[:, None]
         details.update(on_bound=curvature.on_bound, undetermined=curvature.undetermined)
