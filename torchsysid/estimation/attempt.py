@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -112,7 +113,7 @@ class Attempt:
             surface = surface.on_part(
                 schedule=schedule.only_rows(np.flatnonzero(self.rng.random(len(share)) < share))
             )
-        return surface
+        return surface if surface is self.surface else replace(surface, sample=True)
 
     def _spread(self, entries: np.ndarray, surface: Surface) -> np.ndarray:
         """``[K, D]`` entries as points that have them in every job."""

@@ -90,7 +90,7 @@ def fit(
         try:
             finding = _run(problem, method, monitor, seed, batch_size)
         except (Stop, KeyboardInterrupt) as stop:
-            theta = problem.free.values() if monitor.best is None else monitor.best
+            theta = next(p for p in (monitor.best, monitor.hint[0], problem.free.values()) if p is not None)
             finding = Finding(theta, False, str(stop) or INTERRUPTED)
         finally:
             problem.supervisor = None
@@ -108,7 +108,8 @@ def _conclude(
     assign(free.tensors, finding.theta)
     # After Ctrl-C, another solve on the slow engine would keep the user waiting.
     interrupted = finding.message == INTERRUPTED
-    fitted = Fitted.of(problem, finding.theta, options, sign=not interrupted or problem.engine == "compiled")
+    hurried = interrupted and monitor.best is not None and problem.engine == "torch"
+    fitted = Fitted.of(problem, finding.theta, options, sign=not hurried)
     fitted.noise = details.get("noise", 0.0 if fitted.is_ode else math.inf)
     loss = details.get("loss", monitor.loss if fitted.signature is None else fitted.signature[0].item())
     if not math.isfinite(loss):
@@ -149,7 +150,10 @@ def _all_failed(problem: Problem, method: str, finding: Finding) -> str:
     theta, box = finding.theta[None], problem.free.box()
     if method == "local":
         why = problem.objective().why_failed(theta)
-        return f"the model fails at its own values, where method='local' starts: {why}. Change them, or use method='auto'"
+        return (
+            f"the model fails at its own values, where method='local' starts: {why}. Change them, or use "
+            "method='auto'"
+        )
     unit = torch.rand(15, theta.shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     why = problem.objective().why_failed(torch.cat([theta, box.from_unit(unit.to(theta.device))]))
     return (

@@ -45,6 +45,7 @@ class Monitor:
     Attributes:
         best, loss: the best whole parameter vector so far, and its loss on all the data.
         history: ``(evaluations, loss)`` at each improvement.
+        hint: until there is a best point, the best on a sample of the data, with its loss there.
     """
 
     max_evaluations: int | None = None
@@ -52,6 +53,7 @@ class Monitor:
     best: Tensor | None = None
     loss: float = math.inf
     history: list[tuple[int, float]] = field(default_factory=list)
+    hint: tuple[Tensor | None, float] = (None, math.inf)
 
     @property
     def remaining(self) -> int:

@@ -28,6 +28,7 @@ class Surface:
     objective: Objective
     monitor: Monitor
     complete: bool = False
+    sample: bool = False  # on a fair part of the data, so that its best point is worth keeping
 
     @cached_property
     def limits(self) -> tuple[np.ndarray, ...]:
@@ -118,4 +119,6 @@ class Surface:
         best = int(totals.argmin())
         if self.complete and jobs is None and totals[best] < self.monitor.loss:
             self.monitor.offer(self.whole_of(points[best : best + 1])[0], float(totals[best]))
+        elif self.sample and self.monitor.best is None and totals[best] < self.monitor.hint[1]:
+            self.monitor.hint = self.whole_of(points[best : best + 1])[0], float(totals[best])
         return totals
