@@ -22,7 +22,7 @@ def in_order(
 
     Without an executor, each job runs here when its outcome is asked for. With one, the function and the jobs
     travel by ``cloudpickle``, so that models defined in a script or a notebook reach the workers, and no two
-    jobs share an object. ``waiting`` is called several times a second until an outcome arrives, and may raise.
+    jobs share an object. ``waiting`` is called now and then until an outcome arrives. It may raise.
     """
     if executor is None:
         yield from map(function, jobs)

@@ -176,7 +176,7 @@ class Result:
         executor: Executor | None = None,
         progress: bool | None = None,
     ) -> Profile:
-        """The profile likelihood of one entry, such as ``"growth"`` or ``"x0[1]"``, with its ``.interval``."""
+        """The profile likelihood of one entry, such as ``"growth"`` or ``"x0[1]"``. See ``.interval``."""
         (profile,) = profiles_of(self, [self.entry(name)], level, executor, progress).values()
         return profile
 
@@ -214,15 +214,21 @@ class Result:
     def predict(self, data: Any = None, *, level: float | None = 0.95) -> pd.DataFrame:
         """The states and outputs at the estimate, with a row for each row asked for.
 
-        An output ``y`` comes with a confidence band for its mean, ``y_lower`` to ``y_upper``, and a band for a
-        new measurement, ``y_prediction_lower`` to ``y_prediction_upper``. A ``StateSpace`` predicts each row
-        from the measurements in the rows before it.
+        An output ``y`` comes with a confidence band for its mean, ``y_lower`` to ``y_upper``, and a band for
+        a new measurement, ``y_prediction_lower`` to ``y_prediction_upper``. A ``StateSpace`` predicts each
+        row from the measurements in the rows before it.
 
         Args:
             data: a ``Data`` or times, by default the fitted data. Dates count from the fitted data's first.
             level: of the bands, or ``None`` to leave them out.
         """
-        return self.predict_rows(self.rows(data), level)
+        rows, own = self.rows(data), self.fitted.data
+        if isinstance(data, Data | None) or getattr(self.fitted.models[0], "t0", None) != "first":
+            return self.predict_rows(rows, level)
+        # Bare times go on from the fitted record. They are not a new one, with a first row of its own.
+        longer = own.with_rows(np.append(own.times[own.order[0]], rows.times), {})
+        predicted = self.predict_rows(longer, level)[1:].reset_index(drop=True)
+        return indexed(rows, dict(predicted.iloc[:, 1:]))
 
     def predict_rows(self, data: Data, level: float | None) -> pd.DataFrame:
         """``predict`` for data whose times are taken as they are."""

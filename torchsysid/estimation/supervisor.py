@@ -66,7 +66,7 @@ class Supervisor(Monitor):
 
         def run(number: int) -> dict[str, Any]:
             nonlocal remote
-            if self.executor is not None and remote is None:
+            if self.shipped is not None and remote is None:
                 job = partial(_run_apart, self.shipped, task, self.remaining)
                 remote = in_order(self.executor, job, range(number, count), waiting=lambda: self.spend(0))
             outcome, used = (None, None) if remote is None else next(remote)

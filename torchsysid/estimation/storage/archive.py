@@ -22,7 +22,7 @@ PathLike = str | os.PathLike[str]
 
 
 def write(path: PathLike, kind: str, content: dict[str, Any]) -> None:
-    """Write JSON values, arrays and tensors. Whenever the process dies, ``path`` is the old file or the new."""
+    """Write JSON values, arrays and tensors. If the process dies, ``path`` is the old file or the new."""
     pools: dict[str, list[np.ndarray]] = {}
     sizes: dict[str, int] = {}
 
@@ -75,10 +75,10 @@ def read(path: PathLike, kind: str) -> dict[str, Any]:
             raise ValueError(f"{path} is not a {kind} of torchsysid, or it is damaged") from error
     if header["version"] != VERSION:
         raise ValueError(
-            f"{path} has version {header['version']} of the format, and this torchsysid reads version {VERSION}. "
-            "Upgrade torchsysid"
+            f"{path} has version {header['version']} of the format, and this torchsysid reads version "
+            f"{VERSION}. Upgrade torchsysid"
         )
     if header["kind"] != kind:
         use = "sysid.load(path, model)" if header["kind"] == "result" else "sysid.fit(..., checkpoint=path)"
         raise ValueError(f"{path} holds a {header['kind']}, not a {kind}. It is for {use}")
-    return header["content"]  # type: ignore[no-any-return]
+    return header["content"]

@@ -52,12 +52,12 @@ class Journal:
         return self._next < len(self.entries)
 
     def step(self, key: int, compute: Callable[[], T]) -> T:
-        """The recorded outcome if ``key``, a checksum of the inputs, is the recorded one. Else ``compute()``."""
+        """The recorded outcome if ``key``, a checksum of the inputs, matches. Else ``compute()``."""
         position = self._next
         if self.replaying and self.entries[position][0] <= self._depth:
             if self.entries[position][:2] == [self._depth, key]:
                 self._next += 1
-                return self.entries[position][2]  # type: ignore[no-any-return]
+                return self.entries[position][2]
             del self.entries[position:]  # the fit has left the recorded path, as under another budget
         self._depth += 1
         try:

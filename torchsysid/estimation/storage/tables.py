@@ -19,11 +19,13 @@ def packed(fitted: Fitted) -> dict[str, Any]:
     names = [*fitted.outputs, *names_of(model, "inputs"), *getattr(model, "impulses", ()), *sd_columns]
     index = data.index_frame()
     labelled = len(index.columns) > (data.time_name is not None)
+    whole = data.time_name is not None and index.dtypes.iloc[-1].kind == "i"
+    times = index.iloc[:, -1].to_numpy() if whole else data.times
     return {
         "columns": [(name, data.column(name)) for name in dict.fromkeys(names)],
         "sd": list(data.sd.items()),
         "time_name": data.time_name,
-        "times": data.times if data.origin is None else _dates(pd.DatetimeIndex(index.iloc[:, -1])),
+        "times": times if data.origin is None else _dates(pd.DatetimeIndex(index.iloc[:, -1])),
         "origin": None if data.origin is None else _dates(pd.DatetimeIndex([data.origin])),
         "experiment_name": index.columns[0] if labelled else None,
         "labels": [_label(label) for label in data.experiments],

@@ -40,7 +40,7 @@ def solved(simulator: Simulator, theta: Tensor) -> Tensor:
 
 
 def predict_ode(fitted: Fitted, data: Data, information: Information | None, level: Any) -> pd.DataFrame:
-    """The states and outputs at the estimate, and with ``information`` the outputs' bands by the delta method."""
+    """The states and outputs, and with ``information`` the outputs' bands by the delta method."""
     simulator = simulator_for(fitted, data)
     values = solved(simulator, fitted.theta)
     columns = dict(zip(simulator.columns, values.T.cpu().numpy(), strict=True))
@@ -79,7 +79,7 @@ def deviations(fitted: Fitted, data: Data) -> np.ndarray:
 
 
 def sensitivities(simulator: Simulator, fitted: Fitted, data: Data) -> tuple[np.ndarray, np.ndarray]:
-    """``[rows, outputs, D]`` slopes for the local entries, and ``[rows, D]``, which whole entries those are."""
+    """``[rows, outputs, D]`` slopes for the local entries, and ``[rows, D]``, their whole entries."""
     free, theta, box = simulator.objective.free, fitted.theta, fitted.box
     index = free.index[:, : free.directions]
     step = 1e-4 * torch.where(box.log, theta, torch.minimum(box.width, theta.abs() + 1e-4 * box.width))

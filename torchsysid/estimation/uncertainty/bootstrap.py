@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
     from torchsysid.estimation.result import Result
 
-#: The most records that are fitted side by side. It does not depend on the workers, so neither does the answer.
+#: The most records that are fitted side by side. Workers change neither this nor the answer.
 TOGETHER = 64
 #: An output with fewer residuals than this borrows those of the others.
 FEW = 10
@@ -172,7 +172,7 @@ def _records(
         # A fit makes its residuals too small, by its share of the degrees of freedom.
         spread = math.sqrt(np.square(pool).mean() * present.sum() / dof)
         noise[..., k] = rng.choice((pool - pool.mean()) * spread / (pool.std() or 1), (count, len(y)))
-    return y - errors + noise  # type: ignore[no-any-return]
+    return y - errors + noise
 
 
 def _refit_state_space(fitted: Fitted, job: tuple[int, np.random.Generator]) -> np.ndarray:

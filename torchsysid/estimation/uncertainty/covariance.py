@@ -39,7 +39,7 @@ def roots(blocks: np.ndarray, own: np.ndarray, held: np.ndarray) -> tuple[np.nda
 
 def count_columns(root: np.ndarray, own: np.ndarray) -> int:
     """How many independent directions a root from ``roots`` has."""
-    used = root.any(axis=1)
+    used = np.asarray(root.any(axis=1))
     return int(used[:, own].sum() + used[:, ~own].any(axis=0).sum())
 
 
@@ -50,7 +50,7 @@ def _split(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def squares(rows: np.ndarray) -> np.ndarray:
-    return np.square(rows).sum(axis=-1)  # type: ignore[no-any-return]
+    return np.square(rows).sum(axis=-1)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Covariance:
     """The covariance of the ``n`` free entries, in factors.
 
     Attributes:
-        root, flat: ``[n, D]``, each entry's row of the results of ``roots``. ``root`` has those on a bound held.
+        root, flat: ``[n, D]``, each entry's row of what ``roots`` gives. ``root`` holds those on a bound.
         own: ``[D]``, the columns that are separate in each group.
         group: ``[n]``, the experiment that an entry belongs to, or -1.
         on_bound, undetermined: ``[n]`` masks of the entries that have no ordinary standard error.
@@ -77,16 +77,16 @@ class Covariance:
         return np.where(self.undetermined, np.inf, np.where(self.on_bound, np.nan, squares(self.root) ** 0.5))
 
     def among(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The covariances between two sets of entries. They mean nothing for those without a standard error."""
+        """The covariances between two sets of entries. They mean nothing without a standard error."""
         first, second, own = self.root[rows], self.root[columns], self.own
         together = self.group[rows, None] == self.group[columns]
-        return first[:, ~own] @ second[:, ~own].T + together * (first[:, own] @ second[:, own].T)  # type: ignore[no-any-return]
+        return first[:, ~own] @ second[:, ~own].T + together * (first[:, own] @ second[:, own].T)
 
     def draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """``[count, n]`` normal deviations from the estimate."""
         z = rng.standard_normal((count, self.group.max() + 2, len(self.own)))
         z[..., ~self.own] = z[:, :1, ~self.own]
-        return (z[:, self.group] * self.root).sum(axis=-1)  # type: ignore[no-any-return]
+        return (z[:, self.group] * self.root).sum(axis=-1)
 
     def combinations(self) -> list[list[int]]:
         """The undetermined entries, in sets that can move together without changing the fit."""

@@ -96,8 +96,8 @@ class Fitted:
                     return self._problem
         raise ModelChanged(
             f"{type(self.models[0]).__name__} no longer gives the loss that it gave when it was fitted: its "
-            "equations, or a global variable or an attribute that they read, have changed or differ on a worker. "
-            "Restore that or fit again. To run the changed model, use sysid.simulate"
+            "equations, or a global variable or an attribute that they read, have changed or differ on a "
+            "worker. Restore that or fit again. To run the changed model, use sysid.simulate"
         )
 
     def surface(self) -> tuple[Surface, np.ndarray]:
@@ -112,7 +112,7 @@ class Fitted:
         if self._frozen is None or self._frozen[0].engine.system.likelihood:
             return {}
         errors = pd.DataFrame(errors_at(*self.surface()), columns=self.outputs)
-        return ((errors**2).mean() ** 0.5).to_dict()  # type: ignore[no-any-return]
+        return ((errors**2).mean() ** 0.5).to_dict()
 
     def _sign(self, problem: Problem) -> Tensor:
         return problem.losses(probes(self.theta, self.box), seeds=torch.zeros(2, dtype=torch.int64))

@@ -146,7 +146,7 @@ def _on_bound(
 
 
 def _observed(surface: Surface, point: np.ndarray, fisher: np.ndarray, root: np.ndarray) -> np.ndarray | None:
-    """What turns the root for Fisher's information into that for the Hessian, from differences of gradients."""
+    """What turns the root for Fisher's information into that for the Hessian, by differences of gradients."""
     (lower, upper, _, _), own = surface.limits, surface.objective.free.own
     size, values = len(own), point[:, : len(own)]
     step = np.fmin(
@@ -160,7 +160,7 @@ def _observed(surface: Surface, point: np.ndarray, fisher: np.ndarray, root: np.
     if not np.isfinite(losses).all():
         return None
     hessian = (gradients[:size] - gradients[size:]).transpose(1, 2, 0) / (ends[0] - ends[1])[:, None, :]
-    used = root.any(axis=1)
+    used = np.asarray(root.any(axis=1))
     used[:, ~own] = used[:, ~own].any(axis=0)
     correction, flat = roots(root.mT @ (hessian + hessian.mT) @ root / 2, own, ~used)
     # At a kink, as in a Laplace likelihood, differences see a curvature that is not there.

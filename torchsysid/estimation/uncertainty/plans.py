@@ -73,7 +73,7 @@ class Plans:
         self.sd = dict(zip(fitted.outputs, typical.tolist(), strict=True)) if fitted.data.sd else None
 
     def _table(self, unit: np.ndarray | None) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The times and the other columns, each ``[plans, rows]``. Without ``unit``, those of the template."""
+        """The times and the other columns, each ``[plans, rows]``. Without ``unit``, the template's."""
         plans = 1 if unit is None else len(unit)
         times, measured = np.tile(self.times, (plans, 1)), self.measured
         columns = {name: np.tile(values, (plans, 1)) for name, values in self.columns.items()}

@@ -101,7 +101,7 @@ class _Scale:
         return np.where(self.log, np.log(theta), theta)
 
     def values(self, z: np.ndarray) -> np.ndarray:
-        return np.clip(np.where(self.log, np.exp(z), z), self.lower, self.upper)  # type: ignore[no-any-return]
+        return np.clip(np.where(self.log, np.exp(z), z), self.lower, self.upper)
 
 
 @np.errstate(all="ignore")

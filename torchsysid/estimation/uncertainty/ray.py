@@ -44,7 +44,7 @@ class Ray:
     rounds: int = field(default=0, init=False)
 
     def proposals(self) -> list[tuple[float, np.ndarray]]:
-        """Distances to fit at, each with a start that continues the path so far. None once the end is known."""
+        """Distances to fit at, each with a start that continues the path. Empty once the end is known."""
         self.rounds += 1
         distances = self._distances() if self.rounds <= MOST_ROUNDS else []
         return [(distance, self._start(distance)) for distance in distances]
@@ -90,4 +90,4 @@ class Ray:
             slope = (self.points[last].z - self.points[earlier[-1]].z) / (last - earlier[-1])
         start = self.points[last].z + (distance - last) * slope
         start[self.entry] = self.points[0].z[self.entry] + self.sign * distance
-        return start  # type: ignore[no-any-return]
+        return start

@@ -75,8 +75,9 @@ class Refitter:
                     1, others, box.from_unit(points.to(theta.device))
                 )
 
-            ends, settings = (box.to_unit(v).cpu() for v in (theta[others], box.lower, box.upper)), Settings()
-            search = Search.begin(*ends, settings, generator, 0.1)
+            first, lower, upper = (box.to_unit(ends).cpu() for ends in (theta[others], box.lower, box.upper))
+            settings = Settings(debias=True)
+            search = Search.begin(first, lower, upper, settings, generator, 0.1)
             while len(search.losses) < 25 * size:
                 search.tell(search.queue, problem.losses(whole(search.queue)).cpu(), settings, generator)
             theta = whole(search.estimate[None])[0]
