@@ -150,6 +150,29 @@ def test_an_unbounded_minimum_far_away_is_reached_and_an_unused_entry_stays_mode
     assert point[n].abs() < 1e6
 
 
+def test_a_network_with_spare_weights_keeps_improving():
+    x = torch.linspace(-2, 2, 32, dtype=torch.float64)[:, None, None]
+
+    def error(weights):
+        inner, bias, outer = weights.chunk(3, dim=1)
+        return (((x * inner + bias).tanh() * outer).sum(2) - (2 * x[:, 0]).sin()).square().mean(0)
+
+    endless = torch.full((150,), math.inf)
+    search = Search(uniform(3, 150) - 0.5, -endless, endless, step=0.3, generator=seeded(0))
+    for _ in range(700):
+        search.step(error)
+    assert search.losses.median() < 2e-3
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [1e-280, 1e-30, 1e30, 1e305])
+def test_the_size_of_the_loss_does_not_matter(size):
+    search = search_in_box(uniform(3, 3))
+    for _ in range(100):
+        search.step(lambda points: size * badly_scaled(points))
+    assert (search.points - 0.4).abs().max() < 1e-4
+
+
 def test_a_start_that_fails_and_a_small_region_that_works_do_not_end_the_search():
     def score(points):
         return torch.where((points - 0.8).abs().amax(1) < 0.05, ((points - 0.79) ** 2).sum(1), math.nan)

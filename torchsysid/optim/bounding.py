@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -33,7 +32,8 @@ def bounded(optimizer: AnyOptimizer) -> AnyOptimizer:
         return optimizer
     _boxes(optimizer)
     # A subclass, unlike hooks, survives deepcopy and pickle, and can restore the values after an exception.
-    optimizer.__class__ = _bounded_class(type(optimizer))
+    base: Any = type(optimizer)
+    optimizer.__class__ = _bounded_class(base)
     if "step" in vars(optimizer):  # a scheduler has wrapped the old step, to see whether it is called
         vars(optimizer)["step"] = functools.wraps(optimizer.step)(
             functools.partial(type(optimizer).step, optimizer)
@@ -48,14 +48,14 @@ class _Bounded:
         return _blank, (type(self).__bases__[1],), self.__getstate__()
 
 
-def _blank(base: type[Optimizer]) -> Optimizer:
+def _blank(base: Any) -> Optimizer:
     return object.__new__(_bounded_class(base))
 
 
 @functools.cache
-def _bounded_class(base: type[Optimizer]) -> Any:
+def _bounded_class(base: Any) -> Any:
     # torch wraps a class's step so that it runs the hooks. They belong outside the change of units.
-    plain_step = base.step.__wrapped__ if hasattr(base.step, "hooked") else base.step  # type: ignore[attr-defined]
+    plain_step = base.step.__wrapped__ if hasattr(base.step, "hooked") else base.step
 
     def step(self: Optimizer, closure: Closure | None = None) -> Any:
         self._opt_called = True  # type: ignore[attr-defined]
@@ -124,14 +124,17 @@ class _View:
 def _boxes(optimizer: Optimizer) -> list[tuple[Tensor, Box]]:
     """The tensors that have a box, and their boxes in the tensors' own shape and on their device."""
     groups = optimizer.param_groups
-    if getattr(optimizer, "_box_layout", None) != (layout(groups), [id(group) for group in groups]):
-        boxes = [pair for group in groups for pair in _group_boxes(group)]
-        key = layout(groups), [id(group) for group in groups]
-        vars(optimizer).update(_box_layout=key, _box_groups=[(g, dict(g)) for g in groups], _box_pairs=boxes)
-    return [
-        (tensor, Box(*(part.to(tensor.device).view(tensor.shape) for part in vars(box).values())))
-        for tensor, box in vars(optimizer)["_box_pairs"]
-    ]
+
+    def key() -> list[Any]:
+        return [layout(groups), [(id(group), [p.device for p in group["params"]]) for group in groups]]
+
+    cache = vars(optimizer).get("_box_cache")
+    if cache is None or cache["key"] != key():
+        pairs = [pair for group in groups for pair in _group_boxes(group)]
+        # The groups and their bounds are held, so that no others can get the ids that are in the key.
+        held = [(group, group.get("bounds")) for group in groups]
+        cache = vars(optimizer)["_box_cache"] = {"key": key(), "pairs": pairs, "held": held}
+    return cache["pairs"]
 
 
 def _group_boxes(group: dict[str, Any]) -> list[tuple[Tensor, Box]]:
@@ -145,5 +148,6 @@ def _group_boxes(group: dict[str, Any]) -> list[tuple[Tensor, Box]]:
             closed = (box.upper - box.lower).isfinite()
             width = widths[index] = torch.where(closed, box.width, widths.get(index, box.width).cpu())
             # With no shift, weight decay still pulls toward zero, and float32 keeps its relative precision.
-            pairs.append((tensor, dataclasses.replace(box, origin=torch.zeros_like(width), width=width)))
+            parts = box.lower, box.upper, box.log, torch.zeros_like(width), width
+            pairs.append((tensor, Box(*(part.to(tensor.device).view(tensor.shape) for part in parts))))
     return pairs

@@ -165,7 +165,7 @@ class Search:
     ) -> np.ndarray:
         """Move the searchers whose losses a quadratic describes and predicts, and return them."""
         state = self.state
-        who = ((spread > 0) & (spread < np.inf) & ~state.fresh).nonzero()[0]
+        who = ((spread > 1e-200) & (spread < 1e200) & ~state.fresh).nonzero()[0]
         if not len(who):
             return who
         best, spread = losses[who, 0], spread[who]

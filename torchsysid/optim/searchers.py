@@ -154,6 +154,8 @@ class Searchers:
         failed, nothing_yet = best == np.inf, state.losses == np.inf
         # Look wider on a plateau or while nothing has worked yet, and closer after a failed generation.
         growth = np.where(failed, 0.5 + 1.5 * nothing_yet, 1.0 + (spread == 0))
+        # A network's spare weights, which hardly matter, hide from the ranks that the step is too long.
+        growth[state.stalled >= 10] *= 0.96
         size = extent(state.shape) * self.stride
         widest = np.where(self.fold.closed, 0.5, np.maximum(abs(state.centre) / 4, self.stride + 0.5))
         state.shape = scaled(state.shape, np.minimum(growth[:, None], widest / size))
