@@ -69,6 +69,26 @@ def test_two_states_that_cross_together():
     assert_close(ours, torch.cat([free + 2 * (free - 1).clamp(min=0), y0[2:].expand(6, 1)], 1), [y0], 1e-6)
 
 
+def test_a_relay_may_switch_two_hundred_times_at_a_tight_tolerance():
+    force, height, t = tensor(1.0), tensor(0.5), times(399.7, 4)
+    y0 = torch.stack([height, 0 * height])
+    ours = solve(lambda t, y: torch.stack([y[1], -force * y[0].sign()]), y0, t, rtol=1e-11, atol=1e-13)
+    fall = (2 * height / force).sqrt()
+    turns = torch.round(t / (2 * fall))
+    exact = (-1) ** turns * (height - force * (t - 2 * turns * fall) ** 2 / 2)
+    # Each switch shifts the period a little, so the error grows with the square of their number.
+    assert_close(ours[:, 0], exact, [force, height], 1e-6)
+
+
+def test_switches_that_only_kink_add_nothing_to_the_gradient():
+    first, second = ((noise(*shape, seed=shape[0]) - 1).requires_grad_() for shape in ((2, 30), (30, 2)))
+    switched, kinked = (
+        solve(lambda t, y, kink=kink: kink(y @ first) @ second - 1, noise(2), times(), rtol=1e-11, atol=1e-13)
+        for kink in (lambda x: torch.where(x > 0, x, 0), torch.relu)
+    )
+    assert_close(switched, kinked, [first, second])
+
+
 def test_a_staircase_of_the_state():
     k, y0, t = tensor(1.0), tensor(1.5), tensor([0.0, 0.2, 0.7, 1.2], False)
     exact = torch.stack([y0, y0 + k * t[1], 2 + 2 * (k * t[2] - 2 + y0), 3 + 3 * (k * t[3] - 2.5 + y0)])
@@ -120,3 +140,11 @@ def test_a_stiff_function_with_a_fitted_switch():
     on = (t - moment).clamp(min=0)
     first = 1 - torch.exp(-k * on)
     assert_close(ours, torch.stack([first, on - first / k], 1), [moment], 1e-6)
+
+
+def test_a_very_stiff_function_with_a_fitted_switch_has_values_and_says_why_no_gradient():
+    moment = tensor(0.7)
+    y = solve(lambda t, y: 1e9 * (1 + (t > moment) * 1.0 - y), tensor(0.0), times())
+    assert y.tolist() == pytest.approx([0, 1, 2, 2, 2, 2], rel=1e-6)
+    with pytest.raises(RuntimeError, match="very stiff, and has a jump"):
+        y.sum().backward()

@@ -196,6 +196,24 @@ def test_a_module_may_keep_what_it_computed(other):
         )
 
 
+def test_a_module_under_torch_compile_is_traced_as_written():
+    layer = nn.Linear(2, 2).double()
+    wrapped = torch.compile(layer, backend="eager")
+    for _ in range(2):
+        with compiled():
+            ours = sysid.odeint(lambda t, y: wrapped(y), noise(2), times())
+        assert_close(ours, torchdiffeq.odeint(lambda t, y: layer(y), noise(2), times()), [layer.weight])
+
+
+@quietly
+def test_the_function_may_itself_call_odeint():
+    def func(t, y):
+        return -sysid.odeint(lambda s, z: -k * z, y, times(1.0, 2))[-1]
+
+    k, t = tensor(0.5), times(0.2, 2)
+    assert_close(sysid.odeint(func, tensor(1.0), t, rtol=1e-6), torch.exp(-t * torch.exp(-k)), [k])
+
+
 def test_a_number_drawn_in_python_is_not_frozen():
     rng = np.random.default_rng(0)
     with pytest.warns(NotCompiledWarning, match="changes from one call"):

@@ -59,9 +59,13 @@ class Trace:
     #: With ``capture``: the first step at which autograd would part from the graph's derivative.
     cut: Unsupported | None = None
 
-    def lower(self, array: str, lowering: Callable[..., Lowering] = Lowering) -> Lowered:
+    def lower(self, array: str) -> Lowered:
         """The graph. It reads the constants from ``array``, and each input from the array of its name."""
-        lowered = _lower(self.structure, array, lowering)
+        return self.lower_with(lambda path: Lowering(path.tape, [var(array, k) for k in path.constants]))
+
+    def lower_with(self, lowering: Callable[[Path], Lowering]) -> Lowered:
+        """The graph, with each path lowered by the caller."""
+        lowered = _lower(self.structure, lowering)
         assert lowered is not None
         return lowered
 
@@ -292,13 +296,13 @@ class _Attributes:
             self._restore(self.saved[1])
 
 
-def _lower(path: Path, array: str, lowering: Callable[..., Lowering]) -> Lowered | None:
+def _lower(path: Path, lowering: Callable[[Path], Lowering]) -> Lowered | None:
     """The graph of a path and its forks, or None if all of them reject."""
-    run = lowering(path.tape, [var(array, place) for place in path.constants])
+    run = lowering(path)
     valid = truth(run.marks["valid"][0].item()) if run.marks["valid"] else TRUE
     result = None if path.rejects else Lowered(run.marks["output"], valid, run.draws)
     for guard, fork in zip(reversed(run.marks["guard"]), reversed(path.forks), strict=False):
-        result = _merge(truth(guard.item()), _lower(fork, array, lowering), result)
+        result = _merge(truth(guard.item()), _lower(fork, lowering), result)
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Sequence
 from functools import cached_property, partial
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from torchsysid.compiler.derivatives import push_forward
 from torchsysid.compiler.errors import TooLarge, Unsupported
-from torchsysid.compiler.graph import ONE, TRUE, Node, blend, ordered, substitute, var, variables
+from torchsysid.compiler.graph import ONE, TRUE, Node, blend, ordered, sources, substitute, var, variables
 from torchsysid.compiler.routine import Block, Place, Routine, stores
 from torchsysid.compiler.tracing import Trace
 from torchsysid.ode.dropin.member_lowering import MemberLowering
@@ -21,6 +22,12 @@ from torchsysid.ode.switches import moving_steps
 
 #: The most parameters that the probe's direction includes. A network's weights would double its cost.
 PROBED = 64
+#: The size of one member beyond which compiling takes long. A network's weight counts as two operations.
+MAX_MEMBER_WORK, WORK_PER_STATE = 6_000, 10
+#: Operations of a whole batch beyond which torch's matrix products are as fast, unless a member is small.
+MAX_BATCH_WORK, SMALL_MEMBER = 1_500_000, 1_000
+#: So many kinks double the steps that a gradient needs.
+DOUBLING_KINKS = 8
 
 
 class Field:
@@ -34,7 +41,7 @@ class Field:
         self.count = division.count
         self.n = sum(map(math.prod, division.shapes)) // self.count
         book = Codebook(division, len(trace.constants), 1 + self.n, guessing)
-        lowered = trace.lower("c", partial(MemberLowering, book))  # type: ignore[arg-type]
+        lowered = trace.lower_with(partial(MemberLowering, book))
         if len(lowered.outputs) != len(division.shapes):
             raise Unsupported("a derivative that has not as many parts as the state")
         rates = [node for output in lowered.outputs for node in output]
@@ -48,9 +55,12 @@ class Field:
         self.width = 1 + self.n + self.own.shape[1]
         self.places = {"c": 0, "g": len(trace.constants)}
 
-        nodes = ordered(self.rates)
+        nodes = sources(self.rates)
         self.timed = var("origin") in nodes
         self.work = sum(node.op != "var" for node in nodes)
+        self.kinks = sum(
+            node.op in ("lt", "le", "min", "max", "abs") and "x" in nodes[node] for node in nodes
+        )
         self.shared = [node for node in nodes if node.op == "var" and node.value[0] == "g"]
         #: Where the gradients for ``shared`` belong among the shared values.
         self.targets = np.array([self.places["g"] + node.value[1] for node in self.shared], dtype=np.int64)
@@ -58,6 +68,16 @@ class Field:
         self.jumps = moving_steps(self.rates, {"p", "g"})
         self.smooth = not moving_steps(self.rates, {"t"})
         self._programs: dict[tuple[str, bool], Program] = {}
+
+    def require_gain(self) -> None:
+        """Raise ``TooLarge`` if torchdiffeq does as well. Across a jump it does not, however fast it is."""
+        size = self.work + WORK_PER_STATE * self.n
+        cost = self.work * (1 + self.kinks / DOUBLING_KINKS)
+        slower = cost > SMALL_MEMBER and cost * self.count > MAX_BATCH_WORK
+        if self.smooth and (slower or size > MAX_MEMBER_WORK):
+            raise TooLarge("so large a model")
+        if size > 2 * MAX_MEMBER_WORK:
+            raise Unsupported("so large a model, whose switches torchdiffeq may miss")
 
     def program(self, use: str, implicit: bool = False) -> Program:
         """The program that stores, at each row, the ``"states"``, their ``"slopes"``, or the states and their
@@ -117,7 +137,10 @@ class _Probed(_Limited):
         varied = [node for node in read if node.value[0] in ("p", "g")]
         if len(varied) > PROBED and values is self.equations.rates:
             varied = []
-        tangents = {node: (ONE + abs(node)) * math.sin(1.0 + k * k) for k, node in enumerate(varied)}
+        draw = random.Random(0)
+        tangents = {
+            node: (ONE + abs(node)) * (draw.choice((-1, 1)) * draw.uniform(0.3, 1)) for node in varied
+        }
         tangents |= {node: var("dx", node.value[1]) for node in read if node.value[0] == "x"}
         both = [*values, *push_forward(values, tangents)]
         return Routine([Block(stores("out", both))], places | {"out": Place(to or 0, moves=to is None)})

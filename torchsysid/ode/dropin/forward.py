@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.compiler.native import WIDTH
 from torchsysid.ode.dropin.field import Field
 from torchsysid.ode.dropin.request import Grid, Request
 from torchsysid.ode.dropin.sites import Traced
@@ -16,6 +18,10 @@ from torchsysid.ode.launch import launch
 
 #: The error estimate of a step across a jump can be this much too small.
 JUMP_DOUBT = 100.0
+#: Steps that are over too soon to need interrupting.
+QUICK_STEPS = 5_000.0
+
+Result = TypeVar("Result", bound=tuple[np.ndarray, ...])
 
 
 class SolveError(RuntimeError, AssertionError):
@@ -33,7 +39,7 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, request: Request, traced: Traced, y0: Tensor) -> Job:
-        field, (rtol, atol, *steps) = traced.field, request.settings
+        field = traced.field
         values = np.concatenate(
             [traced.constants, *[x.numpy(force=True) for x in traced.captured]], axis=None
         )
@@ -45,14 +51,17 @@ class Job(NamedTuple):
         )
         if field.own.size:
             theta[:, 1 + field.n :] = values[field.own]
-        factor = 1 / JUMP_DOUBT if field.jumps else 1.0
-        return cls(
-            field, request.grid, Settings(max(factor * rtol, 2e-15), factor * atol, *steps), values, theta
-        )
+        job = cls(field, request.grid, request.settings, values, theta)
+        return job.tighter(JUMP_DOUBT) if field.jumps else job
+
+    def tighter(self, factor: float) -> Job:
+        """The same with tolerances this many times as small."""
+        rtol, atol, *steps = self.settings
+        return self._replace(settings=Settings(max(rtol / factor, 2e-15), atol / factor, *steps))
 
     def rows(self, use: str, theta: np.ndarray, implicit: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """``[lanes, times, stored]`` from one of the field's programs, and the lanes that were stiff."""
-        out, status = self._launch(use, implicit, theta)
+        out, status = self.quickly(lambda job: job._launch(use, implicit, theta))
         stiff = status.nonzero()[0]
         if len(stiff):
             stiff = np.flatnonzero(status == STIFF)
@@ -60,6 +69,16 @@ class Job(NamedTuple):
                 out[stiff], status[stiff] = self._launch(use, True, theta[stiff])
             check(status, "solution" if use == "states" else "gradient")
         return out.reshape(len(theta), self.grid.length, -1), stiff
+
+    def quickly(self, attempt: Callable[[Job], Result]) -> Result:
+        """Try a few members with few steps first, since a solve that may last long needs a thread of its own,
+        to leave this one free for Ctrl-C. ``attempt`` returns the statuses last."""
+        if self.field.count <= WIDTH and self.settings.steps > QUICK_STEPS:
+            rtol, atol, _, per_stop = self.settings
+            result = attempt(self._replace(settings=Settings(rtol, atol, QUICK_STEPS, per_stop)))
+            if not result[-1].any():
+                return result
+        return attempt(self)
 
     def _launch(self, use: str, implicit: bool, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         out, status = launch(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsysid.ode.dropin.forward import Job, check
+from torchsysid.ode.dropin.forward import Job, SolveError, check
 from torchsysid.ode.dropin.request import is_transformed
 from torchsysid.ode.dropin.reverse import sweep_back
 
@@ -82,6 +82,15 @@ def _pull_back(job: Job, given: np.ndarray, stiff: np.ndarray) -> tuple[np.ndarr
         lanes, shared, status = sweep_back(job, job.theta, given)
         if not status.any():
             return lanes, shared
+        if not can_be_implicit and len(stiff):
+            raise SolveError(
+                "odeint could not compute the gradient: the function is very stiff, and "
+                + (
+                    "has a jump that moves. Smooth it, as with torch.sigmoid"
+                    if field.jumps
+                    else f"has {MAX_DIRECTIONS} or more states and parameters. Freeze some parameters"
+                )
+            )
         if not can_be_implicit:
             check(status, "gradient")
         hard = status != 0

@@ -11,9 +11,10 @@ import torch
 
 from torchsysid.compiler.elementwise import BITWISE, ELEMENTWISE
 from torchsysid.compiler.errors import Unsupported
-from torchsysid.compiler.graph import Node, const, var
+from torchsysid.compiler.graph import const, var
 from torchsysid.compiler.lowering import MOVES, Lowering, converted, operator_name, positions
 from torchsysid.compiler.tape import Entry, Lifted, View
+from torchsysid.compiler.tracing import Path
 from torchsysid.ode.dropin.members import Codebook, Codes, Coupled
 
 #: Copy -> which operand it copies.
@@ -44,14 +45,15 @@ _REDUCTIONS = {"linalg_vector_norm": 2} | dict.fromkeys(
 class MemberLowering(Lowering):
     """Its outputs are flat arrays of one member's nodes. The parts of the state are the arrays 0, 1, ..."""
 
-    def __init__(self, book: Codebook, tape: Sequence[Entry], constants: Sequence[Node]) -> None:
+    def __init__(self, book: Codebook, path: Path) -> None:
         self.book = book
-        self._references = -1 - np.array([node.value[1] for node in constants], dtype=np.int64)
-        super().__init__(tape, ())
+        self._references = -1 - np.array(path.constants, dtype=np.int64)
+        super().__init__(path.tape, ())
 
     def _run(self, entry: Entry) -> None:
         if entry.operator == "input":
-            self._storages[entry.results[0].storage] = self._input(*entry.operands, entry.results[0].length)
+            (array, start), view = entry.operands, entry.results[0]
+            self._storages[view.storage] = self._input(array, start, view.length)
             return
         args = [self._read(operand) for operand in entry.operands]
         if entry.operator == "output":

@@ -12,23 +12,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from torchsysid.compiler.errors import TooLarge
 from torchsysid.compiler.graph import ZERO, Node, var
-from torchsysid.compiler.recording import MAX_WORK
 
 Codes = np.ndarray
+
+#: Scalar operations that one attempt may lower, where a product and its sum count as one.
+MAX_WORK = 9_000
 
 
 class Coupled(Exception):
     """The function does not split into the members that were tried."""
 
 
-class Division(NamedTuple):
+@dataclass(frozen=True)
+class Division:
     """A way to cut the parts of a state into ``count`` members, along their leading or trailing axes."""
 
     shapes: tuple[tuple[int, ...], ...]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
 
 from torchsysid.ode.kernel.layout import END, LONGEST_STEP, ROW, Settings
 from torchsysid.ode.schedule import Schedule
@@ -63,11 +64,12 @@ def read(func: Any, y0: Any, t: Any, rtol: Any, atol: Any, method: Any, options:
 
 
 def is_transformed() -> bool:
-    """Whether ``torch.func``, forward mode or a tracer of torch's own needs to see each operation."""
+    """Whether ``torch.func``, forward mode or a tracer, ours or torch's, needs to see each operation."""
     return (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
+        or any(type(mode).__module__.startswith("torchsysid") for mode in _get_current_function_mode_stack())
         or torch._C._is_tracing()  # type: ignore[attr-defined]
     )
 

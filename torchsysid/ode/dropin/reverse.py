@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from torchsysid.ode.kernel.driver import TAPE_HEAD
 from torchsysid.ode.kernel.layout import RATE, Layout, Settings
 
 #: Steps that the first tape has room for. A longer solve is made again with a longer tape.
-CAPACITY = 256
+CAPACITY = 32
+#: A gradient jumps where the derivative has a kink, so it gets tighter tolerances, while that is cheap.
+KINK_DOUBT, FEW_KINKS = 10.0, 16
 
 
 class _Code:
@@ -32,7 +35,9 @@ class _Code:
     def __init__(self, field: Field) -> None:
         plain, probe = field.program("states"), field.program("probe")
         m, n = plain.layout, field.n
-        self.sweep = Sweep(bool(field.jumps), field.width - 1, m.length, m.length + 7 * n, m.length + 8 * n)
+        switches = len(field.jumps)
+        offsets = accumulate((7 * n, n, switches, switches), initial=m.length)
+        self.sweep = Sweep(switches, field.width - 1, *offsets)
         self.sums = self.sweep.adjoint + self.sweep.results
         self.lengths = probe.layout.length, self.sums + len(field.shared)
         self.capacity = CAPACITY
@@ -46,14 +51,21 @@ class _Code:
             "earlier x": Place(m.x),
             "earlier t": Place(m.base_time),
             "elapsed": Place(m.ahead),
+            "slope": Place(m.k),
+            "held": Place(self.sweep.held),
+            "change": Place(self.sweep.change),
         }
-        weights = variables("weight", n)
-        pull = _pulling(field, field.rates, weights)
-        jump = [_pulling(field, *crossings(field.rates, field.jumps, weights), True)] if field.jumps else []
-        self._routines = (
-            Routines(probe.routines()),
-            Routines([Routine([pull], places), rate, Routine(jump, places)]),
-        )
+        pull = Routine([_pulling(field, field.rates, variables("weight", n))], places)
+        routines = [pull, rate]
+        if field.jumps:
+            crossed, held, edges, weights = crossings(field.rates, field.jumps)
+            parts = (
+                Block(stores("held", crossed)),
+                Block(stores("out", held)),
+                _pulling(field, edges, weights, True),
+            )
+            routines += [Routine([part], places) for part in parts]
+        self._routines = Routines(probe.routines()), Routines(routines)
         self._records = [np.array(record, dtype=np.int64) for record in (probe.layout, m, self.sweep)]
         forward, layout, sweep = (record.ctypes.data for record in self._records)
         self.arguments = forward, self._routines[0].address, layout, sweep, self._routines[1].address
@@ -81,6 +93,12 @@ def sweep_back(job: Job, theta: np.ndarray, given: np.ndarray) -> tuple[np.ndarr
     Returns its part for each lane's state and own values, its part for ``field.shared``, and the statuses.
     It is garbage if any lane failed.
     """
+    if 0 < job.field.kinks <= FEW_KINKS and not job.field.jumps:
+        job = job.tighter(KINK_DOUBT)
+    return job.quickly(partial(_sweep_back, theta, given))
+
+
+def _sweep_back(theta: np.ndarray, given: np.ndarray, job: Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     field, count = job.field, len(theta)
     if field not in _codes:
         with lock:
@@ -89,10 +107,10 @@ def sweep_back(job: Job, theta: np.ndarray, given: np.ndarray) -> tuple[np.ndarr
     given = np.ascontiguousarray(given, dtype=np.float64)
     settings = np.array(job.settings)
     out, status, zeros = np.empty((count, code.sweep.results)), np.empty(count), np.zeros(count)
-    arguments = (*code.arguments, settings.ctypes.data, count, job.grid.length)
-    arguments += tuple([array.ctypes.data for array in (job.values, theta, zeros)])
-    arguments += (schedule.jobs.data_ptr(), schedule.rows.data_ptr(), schedule.segments.data_ptr())
-    arguments += tuple([array.ctypes.data for array in (given, out, status)])
+    arguments = [*code.arguments, settings.ctypes.data, count, job.grid.length]
+    arguments += [array.ctypes.data for array in (job.values, theta, zeros)]
+    arguments += [table.data_ptr() for table in (schedule.jobs, schedule.rows, schedule.segments)]
+    arguments += [array.ctypes.data for array in (given, out, status)]
     sums = {}
 
     def task(first: int, stop: int, flag: int) -> None:
@@ -120,7 +138,7 @@ def sweep_back(job: Job, theta: np.ndarray, given: np.ndarray) -> tuple[np.ndarr
     count = -(-count // WIDTH)
     step = count * (1e-7 + 2e-8 * field.n + 4e-9 * field.work)
     threads.run(task, count, step * (40 + job.grid.length), step * job.settings.steps)
-    return out, sum([sums[first] for first in sorted(sums)]), status
+    return out, reduce(np.add, [sums[first] for first in sorted(sums)]), status
 
 
 @cache

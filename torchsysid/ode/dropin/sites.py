@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -20,12 +21,6 @@ from torchsysid.ode.dropin.request import Request
 
 #: How many functions keep their trace, and how many graphs keep their code.
 KEPT = 64
-#: Scalar operations of one member beyond which compiling takes long.
-MAX_MEMBER_WORK = 12_000
-#: Scalar operations of a whole batch beyond which torch's matrix products are as fast.
-MAX_BATCH_WORK = 4_000_000
-#: A member with fewer scalar operations is faster compiled, however large the batch.
-SMALL_MEMBER = 2_500
 #: Scalar operations of a whole batch beyond which its call is not even recorded.
 MAX_RECORDED = 50_000_000
 
@@ -46,8 +41,6 @@ def traced(func: Any, request: Request, is_tuple: bool) -> Traced:
     shapes = tuple([tuple(part.shape) for part in request.parts])
     with lock, torch.no_grad():
         site = _site(source_of(func), shapes, is_tuple)
-        if site.func is not None:
-            raise Unsupported("a function that calls odeint on itself")
         if site.too_large.get(id(func)) is func:
             raise TooLarge("what was too large before")
         try:
@@ -79,15 +72,17 @@ class _Site:
             examples["t"] = torch.ones((), dtype=torch.float64, device="cpu")
         budget = min(MAX_WORK * next(divisions(shapes)).count, MAX_RECORDED)
         self._tracer = Tracer(self._rates, examples, capture=True, budget=budget)
-        self._last: tuple[Trace, bool, Field, np.ndarray] | None = None
+        self._last: tuple[Trace, bool, Field | None, np.ndarray] | None = None
 
     def _rates(self, t: Tensor, **parts: Tensor) -> list[Any]:
         model = self._tracer.model
-        saved = (
-            [(vars(module), dict(vars(module))) for module in model.modules()] if model is not None else []
-        )
+        modules = () if model is None else model.modules()
+        saved = [(vars(module), dict(vars(module))) for module in modules]
         try:
-            return list(self.func(t, tuple(parts.values()))) if self.is_tuple else [self.func(t, parts["0"])]
+            with _uncompiled():
+                return (
+                    list(self.func(t, tuple(parts.values()))) if self.is_tuple else [self.func(t, parts["0"])]
+                )
         finally:
             for attributes, before in saved:
                 _drop_examples(attributes, before)
@@ -98,9 +93,17 @@ class _Site:
         try:
             trace = tracer()
             if self._last is None or self._last[:2] != (trace, backwards):
-                self._last = None
-                self._last = self._settle(trace, backwards)
-            return Traced(*self._last[2:], tracer.captured, trace.cut)
+                self._last = (
+                    trace,
+                    backwards,
+                    _field(_Form(trace, self.shapes, backwards)),
+                    self._constants(trace),
+                )
+            _, _, field, constants = self._last
+            if field is None:
+                raise TooLarge("so large a model")
+            field.require_gain()
+            return Traced(field, constants, tracer.captured, trace.cut)
         except Unsupported as reason:
             if sum(tensor.numel() for tensor in tracer.captured) > MAX_WORK:
                 raise TooLarge("a large network") from reason
@@ -108,16 +111,23 @@ class _Site:
         finally:
             self.func, tracer.model, tracer.captured = None, None, []
 
-    def _settle(self, trace: Trace, backwards: bool) -> tuple[Trace, bool, Field, np.ndarray]:
-        field = _field(_Form(trace, self.shapes, backwards))
-        if field is None:
-            raise TooLarge("so large a model")
+    def _constants(self, trace: Trace) -> np.ndarray:
+        """Those of a new trace, once a second run has shown that they are not drawn or counted in Python."""
         constants, again = np.array(trace.constants, dtype=np.float64), self._tracer()
         if again is not trace and not (
             again.structure == trace.structure and np.array_equal(again.constants, constants, equal_nan=True)
         ):
             raise Unsupported("a function that changes from one call to the next")
-        return trace, backwards, field, constants
+        return constants
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[None]:
+    """Runs what the user passed through ``torch.compile`` as written, or Dynamo compiles the tracer."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else contextlib.nullcontext()
+    )
 
 
 def _drop_examples(attributes: dict[str, Any], before: dict[str, Any]) -> None:
@@ -147,11 +157,8 @@ class _Form:
 
 @lru_cache(KEPT)
 def _field(form: _Form) -> Field | None:
-    """None if compiling would not gain."""
+    """None if the graph is too large to build."""
     try:
-        field = field_of(form.trace, *form.key[1:])
+        return field_of(form.trace, *form.key[1:])
     except TooLarge:
         return None
-    slower = field.work > SMALL_MEMBER and field.work * field.count > MAX_BATCH_WORK
-    # With a jump, the kernel is right and torchdiffeq is not, whichever is faster.
-    return None if field.smooth and (slower or field.work > MAX_MEMBER_WORK) else field

@@ -157,7 +157,7 @@ def integrate(
             accepted = moving & ((squared <= 1.0) | (cornered & (squared * (s.rtol * s.rtol) < 1e-8)))
             h = step * growth(squared)
             h = where(accepted & (step < wanted), larger(smaller(wanted, 4.0 * h), h), h)
-            steps += where(cornered, 0.01 * budget, 1.0)
+            steps += where(cornered, smaller(0.01 * budget, 100.0), 1.0)
             if RECORDS:
                 _record(m, w, a, count, t, where(accepted, step, 0.0), t + margin, latest)
             count += 1
@@ -168,7 +168,7 @@ def integrate(
                 limit = smaller(600.0 * rough_power(spread(s.rtol, t), 0.4), 2.0)
                 strain = where(accepted, where(stiffness(m, w) > limit, strain + 1.0, 0.5 * strain), strain)
                 stops = row_stop - row + segment_stop - segment
-                costly = end - t > h * (60.0 + 4.0 * stops) * (4.0 + 0.2 * m.n)
+                costly = end - t > h * (40.0 + 2.0 * stops) * (3.0 + 0.2 * m.n)
                 status = where(moving & (strain > 3.0) & costly, STIFF, status)
             if not IMPLICIT:
                 status = where((status == OUT_OF_STEPS) & (strain > 0.1), STIFF, status)

@@ -24,19 +24,23 @@ from torchsysid.ode.kernel.explicit import dense_weight, explicit_step
 from torchsysid.ode.kernel.layout import RATE, Layout, Settings
 from torchsysid.ode.kernel.tableaus import TSIT_STAGES, TSIT_TIMES
 
-# The routines beside RATE. Both put the state's part of their result in ``error``, and add the parameters'
-# part to their sums in the lanes where ``gate`` is 1.
+# The routines beside RATE. The two gradients put the state's part in ``error``, and add the parameters' part
+# to their sums in the lanes where ``gate`` is 1. The last three are the graphs of ``jumps``.
 PULL = 0  # the gradient of the derivative times the weights at ``at``
-JUMP = 2  # the gradient of the jumps between x at ``base_time`` and y, for the adjoint at ``at``
+FIND = 2  # the switches that were crossed between x at ``base_time`` and y -> held
+HELD = 3  # the derivative with the held switches as they were at x -> at
+JUMP = 4  # the gradient of the jumps, from f- in ``k``
 
 
 class Sweep(NamedTuple):
     """Sizes, and offsets into the sweep's workspace beyond those of its ``Layout``."""
 
-    jumps: int
+    switches: int
     results: int  # the states and the lanes' own values
     weights: int  # for the derivative at each stage
     later: int  # the state at the start of the next step
+    held: int
+    change: int
     adjoint: int  # followed by the sums for the lanes' own values, and then by those for the shared ones
 
 
@@ -140,7 +144,7 @@ def _sweep_back(
             continue
         for i in range(m.n):
             v[m.x + i] = a.tape[at + TAPE_HEAD + i]
-        if r.jumps:
+        if r.switches:
             _cross(m, r, model, v, c, t, earliest, later_time, active)
             later_time = where(active, earliest, later_time)
 
@@ -185,7 +189,27 @@ def _cross(
     for i in range(m.n):
         v[m.y + i] = v[r.later + i]
         v[r.later + i] = where(active, v[m.x + i], v[r.later + i])
-    call(model, JUMP, v, c, r.adjoint)
+    call(model, FIND, v, c, 0)
+    crossed = spread(0.0, t)
+    for k in range(r.switches):
+        v[r.held + k] *= v[m.gate]
+        v[r.change + k] = spread(0.0, t)
+        crossed += v[r.held + k]
+    if not any_of(crossed > 0.0):
+        return
+
+    # Switches that were crossed together are let go one at a time.
+    call(model, HELD, v, c, m.k)
+    for i in range(m.n):
+        v[m.new + i] = v[m.k + i]
+    for k in range(r.switches):
+        if any_of(v[r.held + k] > 0.0):
+            v[r.held + k] = spread(0.0, t)
+            call(model, HELD, v, c, m.error)
+            for i in range(m.n):
+                v[r.change + k] += v[r.adjoint + i] * (v[m.error + i] - v[m.new + i])
+                v[m.new + i] = v[m.error + i]
+    call(model, JUMP, v, c, 0)
     for i in range(m.n):
         v[r.adjoint + i] += where(inner, v[m.error + i], 0.0)
 
