@@ -16,7 +16,7 @@ def multistart(task):
     def residuals(unit):
         p = task.physical(np, unit)
         x = odeint(slope, task.initial(np, p), times, (p,), rtol=task.rtol, atol=task.atol, tfirst=True)
-        return np.nan_to_num(task.errors(x[1:]).clip(-1e6, 1e6), nan=1e6).ravel()
+        return np.fmax(np.fmin(task.errors(x[1:]), 1e6), -1e6).ravel()  # NaN becomes 1e6
 
     def fits():
         local = partial(least_squares, residuals, bounds=(0, 1), diff_step=1e-4, ftol=1e-5, max_nfev=100)
