@@ -53,6 +53,7 @@ def test_writes_into_a_float32_buffer_are_kept_in_float64():
 
 
 @quietly
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
 @pytest.mark.parametrize(
     "sine",
     [
@@ -196,7 +197,9 @@ def test_a_module_may_keep_what_it_computed(other):
         )
 
 
-def test_a_module_under_torch_compile_is_traced_as_written():
+def test_a_module_under_torch_compile_is_traced_as_written(monkeypatch):
+    # torch.compile turns the checks of distributions off for the whole process. This puts them back.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     layer = nn.Linear(2, 2).double()
     wrapped = torch.compile(layer, backend="eager")
     for _ in range(2):
