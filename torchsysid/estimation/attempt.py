@@ -123,7 +123,9 @@ class Attempt:
 
     def _score(self, surface: Surface) -> Callable[[np.ndarray], np.ndarray]:
         rough = surface.loosened(SEARCH_RTOL, math.inf)
-        rough = Surface(rough.objective, rough.monitor, rough.complete and self.effort.starts < 8)
+        rough = replace(
+            rough, complete=rough.complete and self.effort.starts < 8, sample=rough.complete or rough.sample
+        )
         return lambda entries: rough.losses(self._spread(entries, rough))
 
     def _batches(self, sample: Surface) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
