@@ -23,7 +23,7 @@ from benchmarks.harness import Row, duration, timed
 from tests.state_space_problems import STATE_SPACE
 from torchsysid.core.box import assign
 
-SEEDS = range(5)
+SEEDS = range(3)
 
 
 def stock_loop(model: sysid.StateSpace, data: sysid.Data, seed: int) -> None:

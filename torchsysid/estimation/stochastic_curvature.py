@@ -80,7 +80,8 @@ def measure_bowl(
         at_centre: one or more losses at the centre.
         axes: ``[n, n]``, a first guess at the ellipsoid's half-axes.
         room: ``[n]``, how far from the centre each coordinate may go.
-        least: how many points the final regression should have.
+        least: how many points the final regression should have. Up to five times as many are taken
+            while a curvature is not clearly above zero.
 
     Returns:
         ``None`` if the loss failed at too many points.
@@ -105,9 +106,10 @@ def measure_bowl(
         stiffness = (bowl.curvature / (2 * rise)).clamp(0.1, 100)
         change, axes = _within(bowl.axes, room, stiffness)
         if ((change > 0.4) & (change < 2.5)).all():
-            if found >= least:
+            doubtful = bool((bowl.curvature < 3.5 * bowl.error).any())
+            if found >= least * (5 if doubtful else 1):
                 break
-            count = least - found
+            count = least - found if found < least else least
     return bowl
 
 
