@@ -6,7 +6,7 @@ several threads may call it at once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -61,6 +61,16 @@ class Calling(TorchFunctionMode):
             known = self.values.get(id(value))
             if known is not None:
                 return known
+            if (
+                value.requires_grad
+                and self.values
+                and not torch.is_grad_enabled()
+                and _stems_from(value, self.values)
+            ):
+                raise RuntimeError(
+                    "the model reads a tensor that was computed from its parameters before the call, as in "
+                    "__init__, and so would not follow them. Compute it in the method that uses it"
+                )
             narrow = value.dtype in NARROW
             if narrow or value.device != self.device:
                 self._converted.append(value)
@@ -136,6 +146,19 @@ def stack_nested(value: Any, device: torch.device = CPU) -> Tensor:
             [part.reshape(()) if _is_single(item) else part for item, part in zip(value, parts, strict=True)]
         )
     return torch.as_tensor(value, dtype=torch.float64, device=device)
+
+
+def _stems_from(tensor: Tensor, parameters: Container[int]) -> bool:
+    """Whether autograd leads from the tensor to a parameter with one of these ids."""
+    waiting, seen = [tensor.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            if id(getattr(node, "variable", None)) in parameters:
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 def _is_single(value: Any) -> bool:

@@ -29,6 +29,13 @@ class FreeParameters:
     """
 
     def __init__(self, model: nn.Module, experiments: Sequence[Hashable]) -> None:
+        for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule) and any(
+                p.requires_grad for p in module.parameters()
+            ):
+                raise TypeError(
+                    f"{name} is TorchScript, whose parameters cannot be varied. Use the plain module"
+                )
         everything = dict(model.named_parameters())
         self.named = {name: p for name, p in everything.items() if p.requires_grad}
         fixed = {name: p for name, p in everything.items() if not p.requires_grad and _labels(p)}

@@ -10,6 +10,7 @@ from torchsysid.estimation.attempt import Attempt, agreeing
 from torchsysid.estimation.marquardt import Descent, descend
 from torchsysid.estimation.monitor import Finding, Monitor
 from torchsysid.estimation.objective import Objective
+from torchsysid.estimation.quasi_newton import fit_large, is_large
 from torchsysid.estimation.surface import Surface
 
 MAX_ATTEMPTS = 8
@@ -17,6 +18,8 @@ MAX_ATTEMPTS = 8
 
 def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: int | None) -> Finding:
     """Attempts until enough starts agree on the best loss, then a precise local fit from the best ends."""
+    if is_large(objective):
+        return fit_large(objective, monitor, seed)
     surface = Surface(objective, monitor, complete=True)
     own, budget = surface.point_of(objective.free.values()[None])[0], monitor.remaining
     attempts: list[Descent] = []
@@ -63,6 +66,8 @@ def _settled(surface: Surface, attempts: list[Descent]) -> bool:
 
 def fit_locally(objective: Objective, monitor: Monitor) -> Finding:
     """From the model's own values alone."""
+    if is_large(objective):
+        return fit_large(objective, monitor, None)
     surface = Surface(objective, monitor, complete=True)
     return _finish(surface, surface.point_of(objective.free.values()[None]))
 

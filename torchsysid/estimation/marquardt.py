@@ -91,9 +91,11 @@ def descend(
             unsure[live] > 8
         )
         done |= dampings[live] > 1e14
+        # Along a flat, curved valley the steps can go on gaining next to nothing.
+        done |= (iteration > 50) & (np.abs(pace[live]) < 100 * small)
         converged[live[done]] = True
         if race and iteration > 5:
-            done |= loss - losses.min() > 40 * pace[live] + 100 * small
+            done |= loss - losses.min() > 40 * np.abs(pace[live]) + 100 * small
         if done.any():
             live, loss, noise, small, trials, promised, in_the_way = (
                 part[~done] for part in (live, loss, noise, small, trials, promised, in_the_way)
@@ -153,8 +155,7 @@ class _Stepper:
         held = held | ((values <= self.lower) & (pull > 0)) | ((values >= self.upper) & (pull < 0))
         typical = np.median(np.where(held, 0.0, diagonal), axis=2, keepdims=True).mean(axis=1, keepdims=True)
         stiffness = (
-            damping[:, None, None]
-            * (diagonal + FLOOR * typical + 1e-10 * diagonal.max(axis=(1, 2), keepdims=True))
+            damping[:, None, None] * (diagonal + typical + 1e-10 * diagonal.max(axis=(1, 2), keepdims=True))
             + 1e-300
         )
 
@@ -215,9 +216,6 @@ class _Stepper:
         fixed[..., shared] += common[..., 0]
         fixed[..., own] += (parts[..., :1] - parts[..., 1:] @ common)[..., 0]
         return fixed
-
-
-FLOOR = 1.0
 
 
 def _solved(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

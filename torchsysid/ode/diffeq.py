@@ -16,7 +16,7 @@ from torch import Tensor
 from torchsysid.compiler.lanes import retarget
 from torchsysid.ode.eager import EagerSystem
 from torchsysid.ode.engine import Work
-from torchsysid.ode.kernel.control import NOISE, absolute_tolerance
+from torchsysid.ode.kernel.control import absolute_tolerance
 from torchsysid.ode.kernel.driver import MARGIN
 from torchsysid.ode.kernel.layout import END, LONGEST_STEP, NOT_FINITE, ORIGIN, SEGMENT, SEGMENT_STOP, STIFF
 
@@ -111,7 +111,7 @@ class _Field:
         size = torch.maximum(self.before.abs(), self.after.abs())
         largest = torch.maximum(size, self.peak).amax(dim=1, keepdim=True)
         floor = (
-            _tolerance(settings.rtol, self.peak, largest, NOISE**2)
+            _tolerance(settings.rtol, self.peak, largest, 0.0)
             if settings.atol < 0
             else settings.atol + 1e-300
         )

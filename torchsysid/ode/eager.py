@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,13 @@ from torchsysid.core.batching import Batched
 from torchsysid.core.calling import REJECTIONS, Calling, stack_nested
 from torchsysid.ode.system import System
 
-_COMPARISONS = frozenset("lt le gt ge less greater less_equal greater_equal".split())
-_STEPS = frozenset("sign sgn heaviside floor ceil round remainder mod fmod floordiv".split())
-_KINKS = frozenset("relu abs maximum minimum clamp clamp_min clamp_max".split())
+_COMPARISONS = frozenset(["lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"])
+_STEPS = frozenset(["sign", "sgn", "heaviside", "floor", "ceil", "round", "remainder", "mod", "fmod", "floordiv"])
+_KINKS = frozenset(["relu", "abs", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"])
+
+
+#: A switch that is not linear in time is looked for again after this many of the short probes.
+CAUTION = 5e4
 
 
 class _Watching(Calling):
@@ -26,7 +31,7 @@ class _Watching(Calling):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.edges: list[Tensor] = []
-        self.timed = self.jumps = False
+        self.timed = self.jumps = self.kinks = False
 
     def resolve(self, value: Any) -> Any:
         self.timed |= value is self.time and value is not None
@@ -46,7 +51,8 @@ class _Watching(Calling):
             else:
                 edges = [first - other for other in (others if others and name != "heaviside" else [0])]
             self.edges += [edge.reshape(-1) for edge in edges]
-            self.jumps |= name not in _KINKS and any(edge.requires_grad for edge in edges)
+            if any(edge.requires_grad for edge in edges):
+                self.jumps, self.kinks = self.jumps or name not in _KINKS, True
         return result
 
 
@@ -57,23 +63,23 @@ class EagerSystem:
 
     Attributes:
         timed: whether the derivative has read the time.
-        escaped, jumps: whether a value that needs a gradient has become a plain number, or has decided a
-            switch. Only lanes that run one by one show these.
+        escaped, jumps, kinks: whether a value that needs a gradient has become a plain number, or has decided
+            a switch of that kind. Only lanes that run one by one show these.
     """
 
     def __init__(self, system: System) -> None:
         self.system = system
-        self.timed = self.jumps = self.escaped = False
+        self.timed = self.jumps = self.kinks = self.escaped = False
         self._shapes: dict[str, list[torch.Size]] = {}
+        times_and_inputs = {"initial": (1,), "rate": (1, 3), "terms": (), "outputs": ()}
         self._batched = {
-            name: Batched(lambda *args, name=name: self._lane(name, *args))  # type: ignore[misc]
-            for name in ("initial", "rate", "terms", "outputs")
+            name: Batched(partial(self._lane, name), at) for name, at in times_and_inputs.items()
         }
-        self._ahead = Batched(self._lane_ahead)
+        self._ahead = Batched(self._lane_ahead, (2, 3))
 
     @property
     def looping(self) -> bool:
-        return any(function.looping for function in self._batched.values())
+        return self._batched["rate"].looping
 
     def inputs(self, segment: Tensor, t: Tensor) -> Tensor:
         """The values of the inputs, along a new last axis."""
@@ -108,13 +114,12 @@ class EagerSystem:
         self, theta: Tensor, origin: Tensor, t: Tensor, x: Tensor, segment: Tensor, span: Tensor
     ) -> Tensor:
         """The time until the derivative's next switch, from how its comparisons move over a short time."""
-        later = t + 1e-7 * span + 1e-13 * origin.abs()
+        short = 1e-7 * span + 1e-13 * origin.abs()
+        times = torch.stack([t, t + short, t + CAUTION * short], dim=1)
         with torch.no_grad():
-            steps = self._ahead(
-                theta, x, origin + t, self.inputs(segment, t), origin + later, self.inputs(segment, later)
-            )[0]
+            steps = self._ahead(theta, x, origin[:, None] + times, self.inputs(segment[:, None], times))[0]
         # A distant switch is first approached from just before it, since rounding blurs where it is.
-        return steps * ((origin + later) - (origin + t)) * torch.where(steps > 100, 1 - 1e-5, 1.0)
+        return steps * ((origin + times[:, 1]) - (origin + t)) * torch.where(steps > 100, 1 - 1e-5, 1.0)
 
     def _run(
         self, name: str, theta: Tensor, args: Sequence[Tensor], watch: bool
@@ -127,6 +132,7 @@ class EagerSystem:
         self.timed |= call.timed
         self.escaped |= call.escaped
         self.jumps |= call.jumps
+        self.kinks |= call.kinks
         return call, [call.resolve(result).double() for result in results]
 
     def _lane(self, name: str, theta: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
@@ -142,18 +148,24 @@ class EagerSystem:
         self._shapes[name] = [result.shape for result in results]
         return (torch.where(call.valid(), results[0], math.nan) if call.checks else results[0], *results[1:])
 
-    def _lane_ahead(
-        self, theta: Tensor, x: Tensor, t: Tensor, u: Tensor, later: Tensor, u_later: Tensor
-    ) -> tuple[Tensor]:
-        steps = [torch.full_like(t, math.inf).reshape(1)]
+    def _lane_ahead(self, theta: Tensor, x: Tensor, times: Tensor, inputs: Tensor) -> tuple[Tensor]:
+        """The time to the next switch, in units of the distance between the first two of three times."""
+        steps = [theta.new_full((1,), math.inf)]
         try:
-            now, then = (
-                self._run("rate", theta, args, True)[0].edges for args in ((t, x, u), (later, x, u_later))
-            )
+            probes = [
+                self._run("rate", theta, (t, x, u), True)[0].edges for t, u in zip(times, inputs, strict=True)
+            ]
         except REJECTIONS:
-            now = then = []
-        for before, after in zip(now, then, strict=False):
-            if before.shape == after.shape:
-                count = before / (before - after)
+            probes = []
+        for now, soon, later in zip(*probes, strict=False):
+            if now.shape == soon.shape == later.shape:
+                count, straight = now / (now - soon), CAUTION * (soon - now)
                 steps.append(torch.where(count > 0, count, math.inf))
+                steps.append(
+                    torch.where(
+                        (later - now - straight).abs() > 1e-5 * straight.abs() + 1e-9 * now.abs(),
+                        CAUTION,
+                        math.inf,
+                    )
+                )
         return (torch.cat(steps).min(),)

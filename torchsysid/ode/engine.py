@@ -17,7 +17,7 @@ from torchsysid.ode.system import System
 #: The most floats that one pass stores.
 STORED = 2**23
 #: The loosest tolerance at which differences of solutions are taken for a gradient that a user asked for.
-GRADIENT_RTOL = 1e-11
+GRADIENT_RTOL = 1e-12
 
 
 class Work(NamedTuple):
@@ -99,7 +99,7 @@ class Engine(ABC):
         reach = torch.maximum(
             centre.abs(), torch.where(box.log, 0.0, torch.where(centre == 0, 1e-3, 1e-6) * box.width)
         )
-        step = 0.2 * work.settings.rtol ** (1 / 3) * torch.minimum(reach, box.slope(centre))
+        step = max(0.2 * work.settings.rtol ** (1 / 3), 1e-4) * torch.minimum(reach, box.slope(centre))
         ends = torch.stack([centre + step, centre - step], dim=1).clamp(box.lower, box.upper)
         points = work.theta[:, None, None, :].repeat(1, 2, size, 1)
         points[..., :size].diagonal(dim1=2, dim2=3).copy_(ends)

@@ -17,8 +17,9 @@ from torchsysid.ode.uncompiled import solve_uncompiled
 
 #: Experiments in one batch. It is solved at the times of them all.
 TOGETHER = 32
-#: Beyond this many parameters, differences cost too much to be used for the sake of a possible jump.
-MANY = 200
+#: Autograd misses a jump of the derivative, and is good to only about 0.1% through a kink. Differences take
+#: its place for up to this many parameters.
+MOST_WITH_JUMPS, MOST_WITH_KINKS = 200, 20
 
 
 class TorchEngine(Engine):
@@ -112,5 +113,8 @@ class TorchEngine(Engine):
         return super().gradient(work, box)
 
     def _autograd_sees_all(self) -> bool:
-        jumps = self.eager.jumps and self.system.free.directions <= MANY
+        size = self.system.free.directions
+        jumps = (self.eager.jumps and size <= MOST_WITH_JUMPS) or (
+            self.eager.kinks and size <= MOST_WITH_KINKS
+        )
         return not (self.uncompiled or self.eager.escaped or jumps)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchsysid.compiler.lanes import Lanes, Workspace, larger, rough_power, smaller, spread, where
+from torchsysid.compiler.lanes import Lanes, Mask, Workspace, larger, rough_power, smaller, spread, where
 from torchsysid.ode.kernel.layout import Layout, Settings
 
 #: A state is held to rtol down to this fraction of the largest size that it has had.
@@ -53,6 +53,14 @@ def squared_error(m: Layout, s: Settings, w: Workspace, noise: Lanes) -> Lanes:
             )
             total += ratio * ratio * (1.0 / m.directions)
     return total * (1.0 / m.n)
+
+
+def is_harmless(m: Layout, s: Settings, w: Workspace, squared: Lanes) -> Mask:
+    """Whether an error is small beside the state, or the state is only now leaving zero."""
+    at_rest = squared < 1e300
+    for i in range(m.n):
+        at_rest &= w[m.x + i] == 0.0
+    return at_rest | (squared * (s.rtol * s.rtol) < 1e-8)
 
 
 def growth(squared: Lanes) -> Lanes:

@@ -24,7 +24,7 @@ from torchsysid.compiler.lanes import (
     where,
 )
 from torchsysid.ode.kernel.consistent import make_consistent
-from torchsysid.ode.kernel.control import NOISE, growth, squared_error
+from torchsysid.ode.kernel.control import NOISE, growth, is_harmless, squared_error
 from torchsysid.ode.kernel.explicit import explicit_step, interpolate, stiffness
 from torchsysid.ode.kernel.layout import (
     BREAK,
@@ -151,10 +151,12 @@ def integrate(
             else:
                 explicit_step(m, model, w, c, t + margin, step, latest)
             # A state that is pure rounding noise would stall the lane, so a slow lane stops resolving noise.
-            squared = squared_error(m, s, w, where(steps > 0.02 * budget, NOISE, NOISE * NOISE))
+            squared = squared_error(m, s, w, where(steps > 0.02 * budget, NOISE, 0.0))
             # Where the derivative jumps, even the shortest step may miss its tolerance, by a harmless amount.
             cornered = wanted <= shortest
-            accepted = moving & ((squared <= 1.0) | (cornered & (squared * (s.rtol * s.rtol) < 1e-8)))
+            accepted = moving & (squared <= 1.0)
+            if any_of(cornered):
+                accepted |= moving & cornered & is_harmless(m, s, w, squared)
             h = step * growth(squared)
             h = where(accepted & (step < wanted), larger(smaller(wanted, 4.0 * h), h), h)
             steps += where(cornered, smaller(0.01 * budget, 100.0), 1.0)

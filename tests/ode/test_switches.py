@@ -1,0 +1,94 @@
+"""Pulses, switches, inputs and doses against closed forms, on both engines."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.interpolate import CubicSpline
+
+import torchsysid as sysid
+from tests.building import ENGINES, exact, loss_and_gradient, ode, zeros
+from tests.problems import REAL
+
+pytestmark = pytest.mark.parametrize("engine", ENGINES)
+
+PULSES = {
+    "where": (lambda t: torch.where((t >= 50) & (t < 50.01), 100.0, 0.0), 1),
+    "if": (lambda t: torch.tensor(100.0 if 50 <= t < 50.01 else 0.0), 1),
+    "distance": (lambda t: ((t - 50).abs() < 0.005) * 100.0, 1),
+    "triangle": (lambda t: 1e4 * torch.relu(0.01 - (t - 50).abs()), 1),
+    "daily": (lambda t: torch.where(t % 24 < 0.01, 100.0, 0.0), 5),
+    "sine": (lambda t: (torch.sin(t / 5) > 0.9999) * 1.0, 3 * 10 * np.arccos(0.9999)),
+    "smooth": (lambda t: torch.exp(-((t - 47) ** 2)), np.sqrt(np.pi)),
+}
+
+
+@pytest.mark.parametrize("name", PULSES)
+def test_short_pulse_is_never_stepped_over(name, engine):
+    pulse, area = PULSES[name]
+    frame = sysid.simulate(ode(lambda k, t, x: pulse(t).reshape(1), [0.0]), [100.0], engine=engine)
+    assert frame["x"][0] == pytest.approx(area, rel=1e-6)
+
+
+def check(model, data, engine, loss, rtol=1e-5):
+    found = loss_and_gradient(sysid.Problem(model, data, engine=engine))
+    np.testing.assert_allclose(np.hstack(found), np.hstack(exact(loss, model.k.tolist())), rtol=rtol)
+
+
+def test_gradient_includes_a_switch_at_a_fitted_time(engine):
+    model = ode(lambda k, t, x: k[0] * x if t < k[1] else -x, [1.0], k=[0.5, 1.3])
+    check(model, zeros([3.0]), engine, lambda k: torch.exp(2 * (k[0] * k[1] - (3 - k[1]))))
+
+
+def test_gradient_includes_a_switch_at_a_level(engine):
+    model = ode(lambda k, t, x: torch.where(x < k[1], k[0] * x, 0.25), [1.0], k=[0.5, 2.0])
+    check(model, zeros([4.0]), engine, lambda k: (k[1] + 0.25 * (4 - k[1].log() / k[0])) ** 2)
+
+
+def test_gradient_through_a_kink(engine):
+    model = ode(lambda k, t, x: k[0] * x.clamp(max=k[1]), [1.0], k=[0.5, 2.0])
+    check(model, zeros([4.0]), engine, lambda k: (k[1] + k[0] * k[1] * (4 - k[1].log() / k[0])) ** 2)
+
+
+def test_unused_branch_leaves_the_gradient_finite(engine):
+    model = ode(lambda k, t, x: torch.where(x > 0, x.sqrt(), 0.0) - k[0], [-1.0], k=[0.5])
+    check(model, zeros([2.0]), engine, lambda k: (1 + 2 * k[0]) ** 2)
+
+
+@pytest.mark.parametrize("interpolate", ["hold", "linear", "cubic"])
+def test_inputs_are_integrated_exactly(interpolate, engine):
+    t, u = np.array([0, 1, 1.001, 2.5, 4, 7]), np.array([1, 30, -2, 0.5, 3, 1])
+    model = ode(lambda k, t, x, u: u, [0.0], inputs=("u",), interpolate=interpolate)
+    expected = {
+        "hold": np.append(0, np.cumsum(u[:-1] * np.diff(t))),
+        "linear": np.append(0, np.cumsum((u[:-1] + u[1:]) / 2 * np.diff(t))),
+        "cubic": CubicSpline(t, u).antiderivative()(t),
+    }
+    frame = sysid.simulate(model, sysid.Data({"t": t, "u": u}), engine=engine)
+    np.testing.assert_allclose(frame["x"], expected[interpolate], rtol=1e-9)
+
+
+@pytest.mark.parametrize("algebraic", [(), ("y",)])
+def test_measurement_at_a_dose_sees_it(algebraic, engine):
+    def rate(k, t, x):
+        return torch.stack([-k[0] * x[0], x[1] - 2 * x[0] if algebraic else 0 * x[1]])
+
+    model = ode(rate, [0.0, 0.0], k=[0.3], impulses={"dose": "x"}, algebraic=algebraic)
+    t, dose = np.array([0, 1, 2, 2.5, 3]), np.array([5, 0, 1, np.nan, 2])
+    frame = sysid.simulate(model, sysid.Data({"t": t, "dose": dose}), engine=engine)
+    expected = sum(
+        d * np.exp(-0.3 * (t - at)) * (t >= at) for at, d in zip(t, np.nan_to_num(dose), strict=True)
+    )
+    np.testing.assert_allclose(frame["x"], expected, rtol=1e-7)
+    np.testing.assert_allclose(frame["y"], 2 * expected * len(algebraic), rtol=1e-7)
+
+
+def test_gradient_of_the_overflowing_tanks(engine):
+    reference = REAL["tanks"]
+    model, frame = reference.solved(), reference.data().to_frame()
+    data = sysid.Data(frame.iloc[: 1024 if engine == "compiled" else 12])
+    precise = sysid.Problem(model, data, rtol=1e-12)
+    theta = precise.free.values() * 1.02
+    steps = torch.diag(1e-5 * theta)
+    expected = (precise.losses(theta + steps) - precise.losses(theta - steps)) / 2e-5
+    found = sysid.Problem(model, data, engine=engine).objective().gradient(theta[None])[0] * theta
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5 * expected.abs().max())

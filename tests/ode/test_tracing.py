@@ -1,0 +1,157 @@
+"""The compiled engine gives the eager answer, or steps aside."""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import torchsysid as sysid
+from tests.building import ENGINES, exact, loss_and_gradient, ode, zeros
+from torchsysid.compiler import native
+from torchsysid.compiler.errors import NotCompiledWarning
+
+DATA = zeros([1.0], "x", "y")
+FACTOR = 1.0
+
+
+def decay(k):
+    return torch.exp(-2 * k[0]) + torch.exp(-2 * k[1].exp())
+
+
+def written(k, t, x):
+    dx = torch.zeros(2)
+    dx[0] = -k[0] * x[0]
+    dx[1] -= k[1].exp() * x[1]
+    return dx
+
+
+COMPILED = {
+    "tensor of tensors": lambda k, t, x: torch.tensor([-k[0] * x[0], -k[1].exp() * x[1]]),
+    "list": lambda k, t, x: [-k[0] * x[0], -k[1].exp() * x[1]],
+    "float32 buffer": written,
+    "float32 casts": lambda k, t, x: (
+        -torch.stack([k[0], k[1].exp()]).float() * x.to(torch.float32) * torch.tensor(0.1) * 10
+    ),
+    "max": lambda k, t, x: torch.stack([-k[0] * max(x[0], 0), -k[1].exp() * x[1]]),
+    "assert": lambda k, t, x: written(k, t, x) if k[0] > 0 else math.sqrt(-1),
+}
+ESCAPING = {
+    "math": lambda k, t, x: torch.stack([-k[0] * x[0], -math.exp(k[1]) * x[1]]),
+    "item": lambda k, t, x: torch.stack([-k[0].item() * x[0], -k[1].exp() * x[1]]),
+    "tolist": lambda k, t, x: torch.stack([-k[0] * x.tolist()[0], -k[1].exp() * x[1]]),
+    "numpy": lambda k, t, x: -np.array([k.numpy()[0], np.exp(k.numpy()[1])]) * x.numpy(),
+    "time": lambda k, t, x: written(k, t, x) * 2 * float(t),
+    "numpy of time": lambda k, t, x: written(k, t, x) * np.sin(t) / (1 - math.cos(1)),
+    "sort": lambda k, t, x: written(k, t, x) + 0 * x.sort()[0],
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", COMPILED)
+def test_common_spellings_compile_with_right_gradients(name, engine):
+    found = loss_and_gradient(
+        sysid.Problem(ode(COMPILED[name], [1.0, 1.0], k=[0.5, 0.2]), DATA, engine=engine, rtol=1e-10)
+    )
+    np.testing.assert_allclose(np.hstack(found), np.hstack(exact(decay, [0.5, 0.2])), rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", ESCAPING)
+def test_escapes_step_aside_with_one_warning_and_right_gradients(name):
+    model = ode(ESCAPING[name], [1.0, 1.0], k=[0.5, 0.2])
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        problem = sysid.Problem(model, DATA)
+        found, losses = loss_and_gradient(problem), problem.losses([[0.5, 0.2], [1.0, 0.0]])
+    ours = [warning for warning in seen if warning.category is NotCompiledWarning]
+    assert (len(ours), problem.engine) == (1, "torch")
+    assert f"test_tracing.py, line {ESCAPING[name].__code__.co_firstlineno}" in str(ours[0].message)
+    np.testing.assert_allclose(np.hstack(found), np.hstack(exact(decay, [0.5, 0.2])), rtol=1e-6)
+    assert losses[1].item() == pytest.approx(2 * math.exp(-2), rel=1e-6)
+    with pytest.raises(ValueError, match="cannot compile"):
+        sysid.Problem(model, DATA, engine="compiled")
+
+
+class Changing(sysid.ODE):
+    states, t0 = ("x",), 0
+
+    def __init__(self, cell):
+        super().__init__()
+        self.k, self.fixed = sysid.Parameter(1.0), sysid.Parameter(1.0).requires_grad_(False)
+        self.register_buffer("buffer", torch.ones(1))
+        self.number, self.whole, self.array, self.cell, self.calls = 1.0, 1, np.ones(1), cell, 0
+
+    def initial(self):
+        return torch.ones(1)
+
+    def forward(self, t, x):
+        self.calls += 1
+        rate = self.k * self.fixed * self.buffer * self.number * self.whole * torch.from_numpy(self.array)
+        return -rate * FACTOR * self.cell() * x
+
+
+def test_every_change_counts_at_once_without_a_compile(monkeypatch):
+    box = [1.0]
+    model = Changing(lambda: box[0])
+    problem = sysid.Problem(model, zeros([0.01]), engine="compiled")
+    problem.loss()
+    monkeypatch.setattr(native, "cached", None)
+    changes = [
+        lambda: model.k.data.mul_(2),
+        lambda: model.fixed.data.mul_(2),
+        lambda: model.buffer.numpy().fill(2),
+        lambda: setattr(model, "number", 2.0),
+        lambda: setattr(model, "whole", 2),
+        lambda: model.array.fill(2),
+        lambda: monkeypatch.setitem(globals(), "FACTOR", 2.0),
+        lambda: box.insert(0, 2.0),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        for _ in range(2):
+            assert problem.loss().item() == pytest.approx(math.exp(-0.02 * 2**count), rel=1e-7)
+
+
+def test_changes_of_structure_count_too():
+    model = Changing(lambda: 1.0)
+    problem = sysid.Problem(model, zeros([2.0]))
+    model.fixed.requires_grad_(True)
+    assert problem.names == ["k", "fixed"]
+    model.t0 = 1
+    assert problem.loss().item() == pytest.approx(math.exp(-2))
+    model.forward = lambda t, x: -model.k * x**2
+    assert problem.loss().item() == pytest.approx(0.25)
+
+
+def test_exploring_branches_leaves_the_model_as_it_was():
+    def rate(k, t, x):
+        if t > 1e9:
+            model.alarm = True
+        return -x
+
+    model = ode(rate, [1.0])
+    assert sysid.Problem(model, zeros([1.0])).engine == "compiled"
+    assert not hasattr(model, "alarm")
+
+
+def test_many_branches_name_where():
+    model = ode(lambda k, t, x: -x * sum(1 if t > j else 0 for j in range(-10, 0)) / 10, [1.0])
+    with pytest.warns(NotCompiledWarning, match=r"torch\.where"):
+        assert sysid.Problem(model, zeros([1.0])).loss().item() == pytest.approx(math.exp(-2), rel=1e-6)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("keep", [lambda k: k[0], torch.exp])
+def test_tensor_computed_ahead_is_refused(keep, engine):
+    model = ode(lambda k, t, x: -kept * x, [1.0])
+    kept = keep(model.k)
+    with pytest.raises(RuntimeError, match="Compute it in the method"):
+        sysid.Problem(model, zeros([1.0]), engine=engine)
+
+
+def test_tensor_kept_from_another_method_is_refused():
+    kept = {}
+    model = ode(lambda k, t, x: -kept["k"] * x, lambda k: kept.setdefault("k", 2 * k), states=("x",))
+    with pytest.raises(RuntimeError, match="compute it where it is used"):
+        sysid.Problem(model, zeros([1.0]))

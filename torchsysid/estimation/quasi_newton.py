@@ -1,0 +1,80 @@
+"""L-BFGS, for models with so many parameters that their curvature cannot be formed, such as large networks."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsysid.estimation.monitor import Finding, Monitor
+from torchsysid.estimation.objective import Objective
+from torchsysid.estimation.starts import Starts
+from torchsysid.estimation.surface import Surface
+
+#: The most free entries of one experiment for Levenberg-Marquardt, by engine.
+MOST_ENTRIES = {"compiled": 300, "torch": 60}
+ITERATIONS = 1000
+
+
+def is_large(objective: Objective) -> bool:
+    return objective.free.directions > MOST_ENTRIES[objective.engine.name]
+
+
+def fit_large(objective: Objective, monitor: Monitor, seed: int | None) -> Finding:
+    """From the model's values. With a seed: from the best of some draws, and over a growing horizon."""
+    theta = objective.free.values()
+    if seed is not None:
+        surface = Surface(objective.loosened(1e-5, 10_000), monitor, complete=True)
+        points = np.repeat(surface.point_of(theta[None]), min(32, monitor.remaining), axis=0)
+        size = objective.free.directions
+        starts = Starts(surface, points[0, 0, :size].copy(), np.random.default_rng(seed))
+        points[1:, :, :size] = np.where(starts.weights, starts.centre, starts.draw(len(points)))[1:, None]
+        theta = surface.whole_of(points)[surface.losses(points).argmin()]
+        for share in (0.125, 0.25, 0.5):
+            part = surface.objective.changed(schedule=objective.schedule.beginning(share))
+            theta = _minimise(part, monitor, theta, 30, complete=False).theta
+    return _minimise(objective, monitor, theta, ITERATIONS, complete=True)
+
+
+def _minimise(
+    objective: Objective, monitor: Monitor, start: Tensor, iterations: int, complete: bool
+) -> Finding:
+    from scipy.optimize import Bounds, minimize
+
+    box = objective.free.box()
+    # Open entries keep their own units: a weight's first value says nothing of how far it must move.
+    stretch = torch.where((box.upper - box.lower).isfinite() | box.log, 1.0, box.width)
+    best, lowest = start, math.inf
+
+    def coordinates(theta: Tensor) -> np.ndarray:
+        return (box.to_unit(theta) * stretch).cpu().numpy()
+
+    def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best, lowest
+        monitor.spend(1)
+        theta = box.from_unit(torch.from_numpy(point).to(start.device) / stretch)
+        loss = float(objective.losses(theta[None]))
+        if not math.isfinite(loss):  # the line search needs a number to turn back from
+            return 10 * abs(lowest) + 1 if math.isfinite(lowest) else 0.0, np.zeros_like(point)
+        if loss < lowest:
+            best, lowest = theta, loss
+        if complete:
+            monitor.offer(theta, loss)
+        slopes = objective.gradient(theta[None])[0].nan_to_num(0, 0, 0) * box.slope(theta) / stretch
+        return loss, slopes.cpu().numpy()
+
+    size = abs(evaluate(coordinates(start))[0]) or 1.0  # so that the tolerance is relative
+    end = minimize(
+        lambda point: tuple(part / size for part in evaluate(point)),
+        coordinates(start),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=Bounds(coordinates(box.lower), coordinates(box.upper)),
+        options={"maxiter": iterations, "maxcor": 30, "ftol": 1e-3 * objective.settings.rtol, "gtol": 0},
+    )
+    converged = end.status != 1
+    return Finding(
+        best, converged, "no step can lower the loss further" if converged else "L-BFGS ran out of steps"
+    )
