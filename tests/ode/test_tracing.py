@@ -155,3 +155,21 @@ def test_tensor_kept_from_another_method_is_refused():
     model = ode(lambda k, t, x: -kept["k"] * x, lambda k: kept.setdefault("k", 2 * k), states=("x",))
     with pytest.raises(RuntimeError, match="compute it where it is used"):
         sysid.Problem(model, zeros([1.0]))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_torch_compile_inside_a_model_changes_nothing(engine, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile clears it
+    inner = torch.compile(lambda x: -model.k * x, backend="eager")
+    model = ode(lambda k, t, x: inner(x), [1.0])
+    problem = sysid.Problem(model, zeros([1.0]), engine=engine)
+    for _ in range(2):
+        np.testing.assert_allclose(problem.losses([[1.0], [2.0]]), np.exp([-2, -4]), rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_with_free_parameters_is_refused():
+    model = ode(lambda k, t, x: model.net(x), [1.0])
+    model.net = torch.jit.script(torch.nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="TorchScript"):
+        sysid.Problem(model, zeros([1.0]))

@@ -94,7 +94,7 @@ def _numba_cuda() -> Any:
 def _simulated() -> bool:
     from numba import config
 
-    return bool(config.ENABLE_CUDASIM)
+    return bool(config.ENABLE_CUDASIM)  # type: ignore[attr-defined]
 
 
 def routines_source(routines: Sequence[Routine]) -> str:
@@ -132,7 +132,7 @@ def compile_ptx(kernel: Callable[..., None], kinds: str, capability: tuple[int, 
     """The PTX of a kernel from ``for_cuda``. Its arguments are ``int``, ``float``, ``ints`` or ``floats``."""
     from numba import types
 
-    known = {"int": types.int64, "float": types.float64}
+    known: dict[str, Any] = {"int": types.int64, "float": types.float64}
     known |= {f"{name}s": types.CPointer(kind) for name, kind in known.items()}
     signature = tuple(known[kind] for kind in kinds.split())
     return _numba_cuda().compile_ptx(kernel, signature, cc=capability)[0]  # type: ignore[no-any-return]

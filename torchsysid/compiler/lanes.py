@@ -32,7 +32,7 @@ class Values(np.ndarray):
 
 def where(mask: Mask, yes: Lanes, no: Lanes) -> Lanes:
     """``yes`` in the lanes of the mask and ``no`` in the others. Either may be a plain number."""
-    return np.where(mask, yes, no).view(Values)
+    return np.asarray(np.where(mask, yes, no)).view(Values)
 
 
 def any_of(mask: Mask) -> bool:

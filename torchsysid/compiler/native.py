@@ -27,7 +27,7 @@ from torchsysid.compiler.tracing import lock
 
 #: Lanes in a vector: one AVX-512 register, two of AVX2 or four of NEON.
 WIDTH = 8
-_C_TYPES = {"int": ctypes.c_int64, "float": ctypes.c_double}
+_C_TYPES: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double}
 
 
 class Routines:

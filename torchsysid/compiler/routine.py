@@ -91,14 +91,11 @@ def python_source(name: str, routine: Routine) -> str:
             if isinstance(item, _Store):
                 lines.append(f"{indent}{entry(item.array, item.entry, looping)} = {names[item.value]}")
             elif item.op == "const":
-                text = repr(item.value)
-                names[item] = (
-                    f"({text if math.isfinite(item.value) else text.replace('inf', 'math.inf').replace('nan', 'math.nan')})"
-                )
+                names[item] = f"({item.value!r})".replace("inf", "math.inf").replace("nan", "math.nan")
             else:
                 names[item] = f"v{len(lines)}"
                 if item.op == "var":
-                    code = entry(*item.value, looping)
+                    code = entry(item.value[0], item.value[1], looping)
                 else:
                     code = OPS[item.op].python.format(*(names[arg] for arg in item.args))
                 lines.append(f"{indent}{names[item]} = {code}")
@@ -187,7 +184,7 @@ class _Function:
             elif item.op == "const":
                 self.names[item] = f"splat (double 0x{struct.pack('>d', item.value).hex()})"
             elif item.op == "var":
-                self.names[item] = self._load(*item.value, d)
+                self.names[item] = self._load(item.value[0], item.value[1], d)
             else:
                 self.names[item] = self._operation(item.op, [self.names[arg] for arg in item.args])
 

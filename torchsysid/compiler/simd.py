@@ -274,14 +274,16 @@ def compile_kernel(
 
     Besides the words of ``lanes``, the kernel may use ``WIDTH`` and ``count_from``.
     """
-    known = {"int": types.int64, "float": types.float64, "lane": _Lanes(width)}
+    known: dict[str, Any] = {"int": types.int64, "float": types.float64, "lane": _Lanes(width)}
     known |= {f"{name}s": types.CPointer(kind) for name, kind in known.items()}
-    options = {"error_model": "numpy", "_nrt": False, "_dbg_optnone": True}
-    helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+    options: Any = {"error_model": "numpy", "_nrt": False, "_dbg_optnone": True}
+    helper = numba.njit(**options | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
     inner = retarget(kernel, {**WORDS, "WIDTH": width, "count_from": _counter(width), **words}, helper)
     compiled = numba.cfunc(types.void(*(known[kind] for kind in arguments)), **options)(inner.py_func)
     # Tuned for a recent x86, LLVM unrolls each loop over the states sixteenfold, which slows short ones.
     tuning = '"tune-cpu"="k8"' if "x86_64" in llvm.get_process_triple() else ""
     source = compiled.inspect_llvm().replace("{ noinline optnone }", f"{{ alwaysinline {tuning} }}")
     source = source.replace("{ noinline }", "{ alwaysinline }")
+    # Numba's own int(), min() and max() lack that tuning, and so would stay calls.
+    source = re.sub(r"(?m)^(define .*@_ZN5numba.*) \{$", r"\1 alwaysinline {", source)
     return re.sub(r"(?m)^(define .*@cfunc.*) \{$", rf"\1 {tuning} {{", source), compiled.native_name

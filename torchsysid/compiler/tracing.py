@@ -20,6 +20,7 @@ from torchsysid.compiler.recording import MAX_WORK, Recording
 from torchsysid.compiler.replay import Changed, Log, Replay, position_in
 from torchsysid.compiler.tape import Entry
 from torchsysid.compiler.tensorwise import Nodes, broadcast
+from torchsysid.core.as_written import as_written
 from torchsysid.core.calling import CPU, ESCAPES, REJECTIONS, Calling, stack_nested
 
 MAX_PATHS = 64
@@ -27,9 +28,8 @@ MAX_PATHS = 64
 #: Held while recording, building graphs and compiling.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit
-    )  # type: ignore[attr-defined]
+    _renew = lock._at_fork_reinit  # type: ignore[attr-defined]
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_renew)
 
 
 class Lowered(NamedTuple):
@@ -118,7 +118,7 @@ class Tracer:
     def _unchanged(self) -> bool:
         self.captured = []
         try:
-            with _Attributes(self.model if len(self._logs) > 1 else None) as attributes:
+            with as_written, _Attributes(self.model if len(self._logs) > 1 else None) as attributes:
                 for log, inputs in self._logs:
                     attributes.rewind()
                     with Replay(log, self.captured) as replay:
@@ -204,14 +204,14 @@ class _Run(Calling):
             self.recording.mark("valid", flag)
 
     def resolve(self, value: Any) -> Any:
-        if self.capture and isinstance(value, Tensor) and value.requires_grad:
-            if id(value) not in self.values and id(value) not in self.log.known:
-                if value.is_complex():
-                    raise Unsupported("complex numbers")
-                start = sum(tensor.numel() for tensor in self.captured[: position_in(self.captured, value)])
-                copy = value.detach().to(CPU, torch.float64).clone(memory_format=torch.contiguous_format)
-                self.values[id(value)] = copy
-                self.recording.add_input(copy, "g", start)
+        wanted = self.capture and isinstance(value, Tensor) and value.requires_grad
+        if wanted and id(value) not in self.values and id(value) not in self.log.known:
+            if value.is_complex():
+                raise Unsupported("complex numbers")
+            start = sum(tensor.numel() for tensor in self.captured[: position_in(self.captured, value)])
+            copy = value.detach().to(CPU, torch.float64).clone(memory_format=torch.contiguous_format)
+            self.values[id(value)] = copy
+            self.recording.add_input(copy, "g", start)
         return super().resolve(value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

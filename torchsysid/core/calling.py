@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchsysid.core.as_written import as_written
+
 CPU = torch.device("cpu")
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -54,6 +56,15 @@ class Calling(TorchFunctionMode):
         self.checks: list[Tensor] = []
         self.escaped = False
         self._converted: list[Tensor] = []  # kept alive, so that their ids stay theirs
+
+    def __enter__(self) -> Calling:
+        as_written.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        as_written.__exit__()
 
     def resolve(self, value: Any) -> Any:
         """What stands for ``value`` in this call. Call it outside the context."""

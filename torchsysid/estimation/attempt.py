@@ -129,11 +129,10 @@ class Attempt:
         return lambda entries: rough.losses(self._spread(entries, rough))
 
     def _batches(self, sample: Surface) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
-        if self.batch_size is None:
-            yield from itertools.repeat(self._score(sample))
-        while True:
+        while self.batch_size is not None:
             for batch in self.surface.objective.batches(self.batch_size, self.rng):
                 yield self._score(Surface(self.surface.objective.on(batch), sample.monitor))
+        yield from itertools.repeat(self._score(sample))
 
     def _descend(self, surface: Surface, entries: np.ndarray, iterations: int | None = None) -> Descent:
         points = self._spread(entries, surface)

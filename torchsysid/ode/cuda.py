@@ -38,7 +38,8 @@ def launch_on_cuda(
     device, (count, width) = constants.device, tensors[-2].shape
     with lock:
         if str(device) not in program.compiled:
-            recipe = f"{sources_hash(__name__)} {program.implicit} {program.layout} {routines_source(program.routines())}"
+            source = routines_source(program.routines())
+            recipe = f"{sources_hash(__name__)} {program.implicit} {program.layout} {source}"
             program.compiled[str(device)] = CudaKernel(lambda: kernel_of(program), KINDS, recipe, device)
     program.compiled[str(device)](-(-count // THREADS), THREADS, count, width, *settings, constants, *tensors)
 

@@ -90,7 +90,7 @@ class EagerSystem:
                 value = value * since + segment[..., column + power]
             values.append(value)
             column += degree + 1
-        return torch.stack(values, dim=-1) if values else segment[..., :0]
+        return torch.stack(values, dim=-1) if values else since[..., None][..., :0]
 
     def initial(self, theta: Tensor, segment: Tensor) -> Tensor:
         return self._batched["initial"](theta, self.inputs(segment, segment[:, 0]))[0]

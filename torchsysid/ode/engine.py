@@ -28,7 +28,7 @@ class Work(NamedTuple):
     schedule: Schedule
     settings: Settings
 
-    def __getitem__(self, lanes: slice | Tensor) -> Work:  # type: ignore[override]
+    def take(self, lanes: slice | Tensor) -> Work:
         return self._replace(theta=self.theta[lanes], job=self.job[lanes])
 
     def longest(self) -> int:
@@ -39,7 +39,7 @@ class Work(NamedTuple):
     def parts(self, floats_per_row: int) -> Iterator[Work]:
         """Runs of lanes that are small enough to store."""
         size = max(1, STORED // max(1, floats_per_row * self.longest()))
-        return (self[first : first + size] for first in range(0, len(self.theta), size))
+        return (self.take(slice(first, first + size)) for first in range(0, len(self.theta), size))
 
 
 class Expansion(NamedTuple):

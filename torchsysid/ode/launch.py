@@ -88,7 +88,7 @@ def _launch_on_cpu(
             program.compiled[f"cpu {lanes}"] = made
     routines, layout, kernel = program.compiled[f"cpu {lanes}"]
     numbers = array.array("d", settings)
-    arguments = (
+    arguments: tuple[int, ...] = (
         count,
         layout.buffer_info()[0],
         numbers.buffer_info()[0],

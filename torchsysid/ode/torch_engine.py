@@ -54,7 +54,7 @@ class TorchEngine(Engine):
         for group in range(groups.max(initial=-1) + 1):
             lanes = torch.from_numpy(np.flatnonzero(groups == group)).to(work.job.device)
             if len(lanes):
-                values[lanes], status[lanes] = self._rows(work[lanes], rows)
+                values[lanes], status[lanes] = self._rows(work.take(lanes), rows)
         measured = work.schedule.rows.shape[1] > 2
         return values, flag_unless_finite(values[..., 0].sum(1), status) if measured else status
 
@@ -105,7 +105,7 @@ class TorchEngine(Engine):
                 # Under vmap no tensor shows whether it needs a gradient, so one lane first runs alone.
                 lanes = [slice(0, 1), slice(1, None)][: len(theta)]
                 loss, status = map(
-                    torch.cat, zip(*(self.losses(work._replace(theta=theta)[k]) for k in lanes), strict=True)
+                    torch.cat, zip(*(self.losses(work._replace(theta=theta).take(k)) for k in lanes), strict=True)
                 )
                 slopes = torch.autograd.grad(loss.sum() + 0 * theta.sum(), theta)[0][:, :size]
             if self._autograd_sees_all() and slopes.isfinite().all():

@@ -21,11 +21,9 @@ def solve_uncompiled(eager: EagerSystem, work: Work, rows: int, implicit: bool) 
     count, n, schedule = len(work.theta), eager.system.n, work.schedule
     model = _Routines(eager, work, implicit)
     out, status = np.zeros((count, rows, n)), np.zeros(count)
-    flat = [
-        t.cpu().numpy().reshape(-1)
-        for t in (work.job.double(), schedule.jobs, schedule.rows, schedule.segments)
-    ]
-    tables = Tables(None, *flat, out.reshape(-1), status, rows * n, [0])  # type: ignore[call-arg]
+    tensors = (work.job.double(), schedule.jobs, schedule.rows, schedule.segments)
+    job, jobs, row_table, segments = (tensor.cpu().numpy().reshape(-1) for tensor in tensors)
+    tables = Tables(None, job, jobs, row_table, segments, out.reshape(-1), status, rows * n, [0])
     routines = [model.start, model.rate, model.measure, model.dose, model.ahead, model.jacobian]
     w = _Workspace(np.zeros((model.m.length, count)))
     with np.errstate(all="ignore"), torch.no_grad():

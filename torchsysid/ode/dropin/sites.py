@@ -79,10 +79,7 @@ class _Site:
         modules = () if model is None else model.modules()
         saved = [(vars(module), dict(vars(module))) for module in modules]
         try:
-            with _uncompiled():
-                return (
-                    list(self.func(t, tuple(parts.values()))) if self.is_tuple else [self.func(t, parts["0"])]
-                )
+            return list(self.func(t, tuple(parts.values()))) if self.is_tuple else [self.func(t, parts["0"])]
         finally:
             for attributes, before in saved:
                 _drop_examples(attributes, before)
@@ -119,15 +116,6 @@ class _Site:
         ):
             raise Unsupported("a function that changes from one call to the next")
         return constants
-
-
-def _uncompiled() -> contextlib.AbstractContextManager[None]:
-    """Runs what the user passed through ``torch.compile`` as written, or Dynamo compiles the tracer."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else contextlib.nullcontext()
-    )
 
 
 def _drop_examples(attributes: dict[str, Any], before: dict[str, Any]) -> None:
