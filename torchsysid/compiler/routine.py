@@ -6,7 +6,6 @@ that all lanes share, and an offset into the workspace that the caller chooses.
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple

@@ -15,7 +15,9 @@ from torchsysid.core.calling import REJECTIONS, Calling, stack_nested
 from torchsysid.ode.system import System
 
 _COMPARISONS = frozenset(["lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"])
-_STEPS = frozenset(["sign", "sgn", "heaviside", "floor", "ceil", "round", "remainder", "mod", "fmod", "floordiv"])
+_STEPS = frozenset(
+    ["sign", "sgn", "heaviside", "floor", "ceil", "round", "remainder", "mod", "fmod", "floordiv"]
+)
 _KINKS = frozenset(["relu", "abs", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"])
 
 

@@ -138,7 +138,9 @@ class Program:
         if self.directions:
             through_states, direct = [], []
             for i, (value, scale) in enumerate(zip(values, scales or [ONE] * count, strict=True)):
-                slopes: list[Any] = [(*v.value, scale * slope) for v, slope in gradient(value, ("x", "p")).items()]
+                slopes: list[Any] = [
+                    (*v.value, scale * slope) for v, slope in gradient(value, ("x", "p")).items()
+                ]
                 through_states.append(total(slope * var("dx", j) for name, j, slope in slopes if name == "x"))
                 direct += [
                     ((1 + j) * count + i, slope)

@@ -105,7 +105,8 @@ class TorchEngine(Engine):
                 # Under vmap no tensor shows whether it needs a gradient, so one lane first runs alone.
                 lanes = [slice(0, 1), slice(1, None)][: len(theta)]
                 loss, status = map(
-                    torch.cat, zip(*(self.losses(work._replace(theta=theta).take(k)) for k in lanes), strict=True)
+                    torch.cat,
+                    zip(*(self.losses(work._replace(theta=theta).take(k)) for k in lanes), strict=True),
                 )
                 slopes = torch.autograd.grad(loss.sum() + 0 * theta.sum(), theta)[0][:, :size]
             if self._autograd_sees_all() and slopes.isfinite().all():

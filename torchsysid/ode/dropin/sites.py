@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
