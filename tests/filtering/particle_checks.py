@@ -6,7 +6,7 @@ import torch
 from torch import distributions as dist
 
 import torchsysid as sysid
-from tests.filtering.linear_gaussian import F, Adapted, B, H, Q, R, vector_table
+from tests.filtering.linear_gaussian import Adapted, B, F, H, Q, R, vector_table
 from torchsysid.filtering.runs import HISTORY
 
 

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from torch.distributions import Normal
+
+import torchsysid as sysid
 from tests.filtering.linear_gaussian import (
     Adapted,
     Auxiliary,
@@ -17,9 +20,6 @@ from tests.filtering.linear_gaussian import (
     vector_table,
     vector_truth,
 )
-from torch.distributions import Normal
-
-import torchsysid as sysid
 
 engines = pytest.mark.parametrize("engine", ["compiled", "torch"])
 

@@ -40,7 +40,7 @@ def test_certain_counts_are_exact(engine):
         return torch.cat([counts, dist.Poisson(0 * one).sample()[None]])
 
     draws = history_of(Drawn(law), sysid.Data({"y": [0.0]}, time=None), engine=engine).history[0, 0, 2:]
-    assert (draws.T == torch.tensor([0, 0, 7, 1e6, 0])).all()
+    assert (torch.tensor([0, 0, 7, 1e6, 0]) == draws.T).all()
 
 
 @engines

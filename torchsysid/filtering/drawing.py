@@ -1,7 +1,8 @@
 """A model's random draws, taken from a generator of ours and reduced to five kinds.
 
-They are ``randn``, ``rand``, ``poisson``, ``binomial`` and ``_standard_gamma``, which ``vmap`` batches and the
-compiler lowers. An argument out of its range fails a check (see ``core.calling``) instead of raising.
+They are ``randn``, ``rand``, ``poisson``, ``binomial`` and ``_standard_gamma``, which ``vmap`` batches and
+the compiler lowers. An argument out of its range fails a check (see ``core.calling``) instead of raising.
+A few other operations that distributions lean on are rewritten to the same ends.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from torchsysid.core.calling import stack_nested
 
 #: The largest mean or number of trials of a count. Beyond it, floats no longer hold every integer.
 LARGEST_COUNT = 2.0**52
+#: Entries of a tensor that can be indexed at a computed position in compiled code.
+LARGEST_TABLE = 1024
 
 
 class Drawing(TorchFunctionMode):
@@ -141,6 +144,23 @@ def _isclose(
     return close | (a.isnan() & b.isnan()) if equal_nan else close
 
 
+def _look_up(source: torch.Generator, table: Tensor, index: Any) -> Tensor:
+    """``table[index]``. A position that the model computed, such as a regime, becomes a choice by masks."""
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if (
+        not isinstance(first, Tensor)
+        or first.ndim
+        or first.dtype != torch.int64
+        or table.numel() > LARGEST_TABLE
+    ):
+        return table[index]
+    count = len(table)
+    torch._is_all_true((first >= -count) & (first < count))
+    chosen = (torch.arange(count) == first % count).reshape(-1, *[1] * (table.ndim - 1))
+    row = torch.where(chosen, table, 0).sum(0).to(table.dtype)
+    return _look_up(source, row, tuple(rest)) if rest else row
+
+
 def _new(source: torch.Generator, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Several distributions fill such a buffer, which must be batched although x is not.
     sized = len(args) == 1 and isinstance(args[0], torch.Size)
@@ -178,6 +198,7 @@ _RULES: dict[Any, Callable[..., Tensor]] = {
     ),
     torch.linalg.cholesky: _cholesky,
     Tensor.new: _new,
+    Tensor.__getitem__: _look_up,
     # Distributions use these two, for which vmap would loop and warn.
     Tensor.clamp_: lambda source, x, *args, **kwargs: x.copy_(x.clamp(*args, **kwargs)),
     torch.isclose: _isclose,

@@ -72,7 +72,7 @@ def _filter(
 
 
 def systematic(weights: Tensor, offset: Tensor) -> Tensor:
-    """Parents ``[..., n]`` for the weights ``[..., n]``, from one uniform ``offset`` ``[..., 1]`` for each set."""
+    """Parents ``[..., n]`` for the weights ``[..., n]``, from a uniform ``offset``, ``[..., 1]``."""
     count, sums = weights.shape[-1], weights.cumsum(-1)
     levels = (torch.arange(count, device=weights.device) + offset) * (sums[..., -1:] / count)
     return torch.searchsorted(sums, levels, right=True).clamp_(max=count - 1)

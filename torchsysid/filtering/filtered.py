@@ -29,7 +29,7 @@ def particle_filter(
 ) -> Filtered:
     """Estimate the likelihood of the data, and the hidden state at each row given the rows so far.
 
-    The filter is a bootstrap filter, or a guided one if the model has ``proposal``, and an auxiliary one if it
+    The filter is a bootstrap filter, a guided one if the model has ``proposal``, and an auxiliary one if it
     has ``lookahead``. Its estimate of the likelihood, not of the logarithm, is unbiased.
 
     Args:
@@ -42,8 +42,8 @@ def particle_filter(
     """
     if not isinstance(model, StateSpace) or not isinstance(data, Data):
         raise TypeError(
-            f"particle_filter takes an instance of a sysid.StateSpace and a sysid.Data, not {type(model).__name__} "
-            f"and {type(data).__name__}. Wrap a table with sysid.Data(table), or use sysid.read_csv(path)"
+            "particle_filter takes an instance of a sysid.StateSpace and a sysid.Data, not "
+            f"{type(model).__name__} and {type(data).__name__}. Wrap a table with sysid.Data(table)"
         )
     free = FreeParameters(model, data.experiments)
     likelihood = FilterLikelihood(
@@ -86,8 +86,8 @@ class Filtered:
 
     def __repr__(self) -> str:
         value = self.log_likelihood.numpy(force=True).round(3)
-        text = f"Filtered(log_likelihood={value}, {self.ess.shape[-1]} rows, {self._request.particles} particles)"
-        return f"{text}\n{self.message}".strip()
+        size = f"{self.ess.shape[-1]} rows, {self._request.particles} particles"
+        return f"Filtered(log_likelihood={value}, {size})\n{self.message}".strip()
 
     def smooth(self, level: float = 0.95) -> Smoothed:
         """The hidden states given all the rows, with central bands that hold the probability ``level``.

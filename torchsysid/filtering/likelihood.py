@@ -106,8 +106,8 @@ class FilterLikelihood:
         partly = not self.series.complete[row] and not self.series.empty[row]
         return (
             f"the weights of all particles vanished at {self.series.locate(experiment, t)}: the measurement "
-            "is impossible for every particle, a distribution has an argument out of its range, or a state "
-            "or density is not finite"
+            "is impossible for every particle, a distribution's argument or an index is out of "
+            "its range, or a state or density is not finite"
             + ". Of the joint distributions, only a normal one can take a row that is partly missing" * partly
             + f". The model raised {self._last[2]}" * bool(self._last[2])
         )
@@ -139,7 +139,7 @@ class FilterLikelihood:
             or count % 1
         ):
             raise ValueError(f"particles must be a positive whole number, not {count!r}")
-        if not isinstance(self.resample_below, numbers.Real) or not 0 <= self.resample_below <= 1:
+        if not isinstance(self.resample_below, numbers.Real) or not 0 <= float(self.resample_below) <= 1:
             raise ValueError(
                 "resample_below is a share of the particles, from 0 (never resample) to 1 (always), "
                 f"not {self.resample_below!r}"

@@ -8,9 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchsysid.compiler.tracing import REJECTIONS
 from torchsysid.core.batching import Batched
-from torchsysid.core.calling import Calling
+from torchsysid.core.calling import REJECTIONS, Calling
 from torchsysid.filtering.drawing import Drawing
 from torchsysid.filtering.step import Piece, Step
 
@@ -21,7 +20,6 @@ class Population:
     def __init__(self, step: Step, local: Tensor, seed: int) -> None:
         self.step, self.local = step, local
         self.generator = torch.Generator(local.device).manual_seed(seed)
-        self._looping: set[Piece] = set()
 
     def __call__(self, piece: Piece, row: tuple[Tensor, ...], *states: Tensor) -> tuple[Tensor, ...]:
         """The results of ``piece`` for ``states``, each ``[P, particles, ...]``.
@@ -29,10 +27,8 @@ class Population:
         The last is a log weight. It is minus infinity for a particle that failed a check, or gave NaN.
         """
         zeros = self.local.new_zeros(states[0].shape[:2])
-        candidates = Batched(partial(self._candidate, piece, row))
-        candidates.looping = self.step.foreign_noise or piece in self._looping
         with torch.no_grad():
-            *values, weight, valid = candidates(self.local, zeros, *states)
+            *values, weight, valid = Batched(partial(self._candidate, piece, row))(self.local, zeros, *states)
         valid = valid & ~weight.isnan()
         for value in values:
             valid &= value.reshape(*valid.shape, -1).isfinite().all(-1)
@@ -48,6 +44,8 @@ class Population:
         step, stand_ins = self.step, self.step.free.stand_ins(local)
 
         def particle(zero: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+            if step.foreign_noise:
+                zero.item()  # vmap refuses this, and would give all particles the same noise
             try:
                 with Calling(stand_ins, local.device, zero) as call, Drawing(self.generator):
                     results = piece(*row, *states)
@@ -57,9 +55,4 @@ class Population:
                 return *kept, zero, zero != 0
             return *results, call.valid()
 
-        particles = Batched(particle)
-        particles.looping = step.foreign_noise or piece in self._looping
-        results = particles(*args)
-        if particles.looping:
-            self._looping.add(piece)
-        return results
+        return Batched(particle)(*args)

@@ -19,7 +19,7 @@ class Request(NamedTuple):
         local: ``[P, E, entries]``, the parameters that each filter sees.
         experiments: ``[E]``, their numbers.
         keys: ``[P, E]``, the seed of each filter.
-        apart: whether a filter's noise must not depend on the candidates beside it. The torch engine then loops.
+        apart: whether a filter's noise must not depend on the others. The torch engine then loops.
     """
 
     local: Tensor

@@ -37,7 +37,7 @@ class Smoothed(NamedTuple):
 
 
 def smooth(population: Population, series: Series, experiment: int, history: Tensor, level: float) -> Tensor:
-    """``[rows, 1 + 4 * entries]``: the sample size, means, deviations, and lower and upper ends of the bands."""
+    """``[rows, 1 + 4 * entries]``: the sample size, means, deviations, and the two ends of the bands."""
     filtered, parents, states = history[:, 0].softmax(1), history[:, 1].long(), history[:, 2:].mT
     enough = math.sqrt(filtered.shape[1])
     weights = None
@@ -81,7 +81,7 @@ def _backward(
 
 
 def _lagged(filtered: Tensor, parents: Tensor, enough: float) -> Tensor:
-    """``[rows, particles]``: each particle's weight in the last row at which its own row has enough ancestors."""
+    """``[rows, particles]``: the weight of each particle's descendants, as late as enough have any."""
     weights, count = filtered.clone(), filtered.shape[1]
     themselves = torch.arange(count, device=parents.device)[None]
     ancestors, oldest = themselves, 0  # for each row that is still open, those of the present particles

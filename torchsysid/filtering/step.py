@@ -1,11 +1,14 @@
-"""What a filter does to one particle. It is written once: the torch engine maps it, the compiler traces it."""
+"""What a filter does to one particle, written once: the torch engine maps it, the compiler traces it."""
 
 from __future__ import annotations
 
 import copy
+import pickle
+import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -38,7 +41,8 @@ class Step:
         t, y, u = series.row(0, 0)
         generator = torch.Generator(free.device)
         local, trials = free.local(free.values()[None], torch.zeros(1, dtype=torch.int64))[0], []
-        for _ in range(2):
+        before = _foreign_state()
+        for _ in range(3):
             with (
                 torch.no_grad(),
                 Calling(free.stand_ins(local), free.device),
@@ -53,7 +57,9 @@ class Step:
                 trials.append(torch.cat([part.double().reshape(-1) for part in (first, second, weight)]))
         self.rejection = ""
         self.has_density = isinstance(law, Distribution)
-        self.foreign_noise = not torch.allclose(*trials, rtol=1e-12, atol=0, equal_nan=True)
+        self.foreign_noise = _foreign_state() != before or not all(
+            torch.allclose(trial, trials[0], rtol=1e-12, atol=0, equal_nan=True) for trial in trials
+        )
         if self.declared.guided and not self.has_density:
             raise TypeError(
                 "a proposal needs the density of the transition, but transition returned a tensor. Return "
@@ -61,7 +67,7 @@ class Step:
             )
         if self.declared.states and len(self.declared.states) != self.shape.numel():
             raise ValueError(
-                f"states has {len(self.declared.states)} name(s), but initial gave {self.shape.numel()} entries"
+                f"states has {len(self.declared.states)} name(s), but initial gave shape {list(self.shape)}"
             )
 
     @property
@@ -119,6 +125,11 @@ class Step:
                 "The state must keep its size"
             )
         return value.reshape(self.shape).to(self.dtype)
+
+
+def _foreign_state() -> tuple[Any, ...]:
+    """Of the global generators of Python and NumPy. Repeated trials miss draws that are mostly equal."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _is_whole(value: Tensor) -> bool:

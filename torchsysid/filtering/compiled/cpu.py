@@ -11,11 +11,11 @@ import numpy as np
 from torchsysid.compiler import threads
 from torchsysid.compiler.elementwise import exp
 from torchsysid.compiler.graph import blend, ordered, var
-from torchsysid.compiler.native import WIDTH, Routines, load_kernel, workspace
+from torchsysid.compiler.native import Routines, load_kernel, workspace
 from torchsysid.compiler.routine import Place
 from torchsysid.compiler.tracing import lock
 from torchsysid.filtering.compiled import kernel
-from torchsysid.filtering.compiled.kernel import POOL, TILE, Layout
+from torchsysid.filtering.compiled.kernel import POOL, TILE, WIDTH, Layout
 from torchsysid.filtering.compiled.program import Program, Stage, routine_of
 from torchsysid.filtering.compiled.samplers import normal_pair
 from torchsysid.filtering.compiled.traced import Traced, jobs_of, plans_of
@@ -46,7 +46,7 @@ class _Code:
             routine_of(dict(zip(pair, normal_pair(*pair), strict=True)), places, POOL // 2),
             routine_of(weights, places, TILE),
         ]
-        self.routines = Routines([*program.routines, *own])
+        self.routines = Routines([*program.routines, *own], WIDTH)
         starts = accumulate((len(plan) * len(Stage._fields) for plan in program.plans), initial=0)
         stages = [number for plan in program.plans for stage in plan for number in stage]
         self.plans = np.array(
@@ -94,7 +94,7 @@ def run(traced: Traced, series: Series, request: Request) -> Runs:
     addresses = [array.ctypes.data for array in arrays]
 
     def task(first: int, stop: int, flag: int) -> None:
-        w = workspace(m.records + 2 * m.padded * m.record)
+        w = workspace(m.records + 2 * m.padded * m.record, WIDTH)
         filters(first, stop, flag, w.ctypes.data, w.ctypes.data, *addresses, request.resample_below)
 
     seconds = len(request.local) * int(jobs[:, 1].sum()) * (1e-7 + request.particles * code.cost)
@@ -112,4 +112,4 @@ def _kernel() -> Any:
         return {"read_layout": reader(Layout), **WORDS}
 
     kinds = "int int ints lanes floats ints ints floats ints floats ints ints ints " + "floats " * 5 + "float"
-    return load_kernel(kernel.filters, kinds, words)
+    return load_kernel(kernel.filters, kinds, words, width=WIDTH)

@@ -1,9 +1,10 @@
 """The CUDA kernel: one block of threads for each filter, around the same routines as the CPU's.
 
-Thread k has the particles k, k + threads, and so on. It takes each through its plan in a workspace of its own,
+Thread k has the particles k, k + threads, and so on. It takes each through its plan in its own workspace,
 which becomes registers. Between rows the records lie in ``cloud``, entry by entry, twice over for resampling.
 """
 
+# ruff: noqa: F821
 from __future__ import annotations
 
 import math
@@ -78,7 +79,7 @@ def filters(
     for i in range(me, n, cuda.blockDim.x):
         cloud[here + m.states * n + i] = 0.0
     top = whole = 0.0  # the stored log weights count from top
-    mass = total = squares = np.float64(n)
+    mass = total = squares = float(n)
     for t in range(jobs[job + 1]):
         row, out = jobs[job] + t, ((number // experiments) * rows_kept + jobs[job + 2] + t) * (2 + m.states)
         w[m.t] = t

@@ -4,6 +4,7 @@ Particles lie in blocks of ``WIDTH``, one record of lanes for each block. ``w`` 
 workspace, as lanes and as floats.
 """
 
+# ruff: noqa: F821
 from __future__ import annotations
 
 import math
@@ -11,13 +12,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchsysid.compiler.lanes import Array, Lanes, Workspace, any_of, call, cancelled, larger, spread, where
-from torchsysid.compiler.native import WIDTH
 from torchsysid.filtering.compiled.noise import GOLDEN
 from torchsysid.filtering.compiled.program import FOR_FILTER, FOR_ROW, FORESEE, Stage
 from torchsysid.filtering.runs import HISTORY, ROWS
 
+#: Particles in a block. Two vector registers a value let the processor overlap their long chains.
+WIDTH = 16
 #: Entries of normal noise that are made at once, and blocks whose weights are.
-POOL, TILE = 64, 8
+POOL, TILE = 512 // WIDTH, 64 // WIDTH
 _STRIDE = (WIDTH * GOLDEN + 2**63) % 2**64 - 2**63
 _FIELDS = len(Stage._fields)
 
@@ -57,7 +59,7 @@ class Memory(NamedTuple):
 # Words of the CPU target alone.
 count_from: Callable[[int], Lanes]
 read_layout: Callable[[Array], Layout]
-uniforms_at: Callable[[int], Lanes]
+uniforms_at: Callable[[int, Workspace], Lanes]
 gather_at: Callable[[Array, int, Lanes], Lanes]
 running_max: Callable[[Lanes, Lanes], Lanes]
 
@@ -83,12 +85,12 @@ def filters(
     history: Array,
     resample_below: float,
 ) -> None:
-    """Run the filters ``first`` to ``stop``. The arrays from ``local`` on are those of a request and its runs."""
+    """Run the filters ``first`` to ``stop``. The arrays from ``keys`` on are a request's and its runs'."""
     m, memory = read_layout(layout), Memory(w, f, routines, c, plans)
     for number in range(first, stop):
         job = 3 * (number % m.experiments)
         for k in range(m.parameters):
-            w[m.p + k] = spread(local[number * m.parameters + k], 0.0)
+            w[m.p + k] = spread(local[number * m.parameters + k], w[0])
         call(routines, FOR_FILTER, w, c, 0)
         here, there = m.records, m.records + m.padded * m.record
         _level(m, w, here)
@@ -98,9 +100,9 @@ def filters(
             if cancelled(flag):
                 return
             row = jobs[job] + t
-            w[m.t] = spread(t, 0.0)
+            w[m.t] = spread(t, w[0])
             for k in range(m.columns):
-                w[m.t + 1 + k] = spread(table[row * m.columns + k], 0.0)
+                w[m.t + 1 + k] = spread(table[row * m.columns + k], w[0])
             call(routines, FOR_ROW, w, c, 0)
 
             foreseen = row_plans[2 * row + 1] > 0
@@ -109,7 +111,7 @@ def filters(
                 total, squares = _weigh(m, memory, here, top)
             resampled = total * total < resample_below * m.particles * squares
             if resampled:
-                w[m.spare], noise = uniforms_at(noise[0]), (noise[0] + _STRIDE, noise[1])
+                w[m.spare], noise = uniforms_at(noise[0], w), (noise[0] + _STRIDE, noise[1])
                 _mark_parents(m, memory, here, m.particles / total, f[m.spare * WIDTH])
                 _inherit(m, memory, there, foreseen)
                 here, there, mass = there, here, m.particles * (mass / total)
@@ -148,7 +150,7 @@ def _sweep(
     """Take every particle through a plan. Returns the largest log weight, and the state of the noise."""
     w, plans = memory.w, memory.plans
     counter, used = noise
-    top = spread(-math.inf, 0.0)
+    top = spread(-math.inf, w[0])
     for block in range(m.blocks):
         at = records + block * m.record
         for stage in range(plans[plan], plans[plan + 1], _FIELDS):
@@ -174,16 +176,16 @@ def _sweep(
 
 def _uniforms(w: Workspace, at: int, count: int, counter: int) -> int:
     for k in range(count):
-        w[at + k] = uniforms_at(counter)
+        w[at + k] = uniforms_at(counter, w)
         counter += _STRIDE
     return counter
 
 
 def _weigh(m: Layout, memory: Memory, records: int, top: float) -> tuple[float, float]:
-    """Take ``top`` from the log weights and store the weights. Returns their sum, and that of their squares."""
+    """Take ``top`` from the log weights and store the weights. Returns their sum and sum of squares."""
     w = memory.w
-    w[m.top] = spread(top, 0.0)
-    total = squares = spread(0.0, 0.0)
+    w[m.top] = spread(top, w[0])
+    total = squares = spread(0.0, w[0])
     for first in range(0, m.padded, TILE):
         at = records + first * m.record
         call(memory.routines, m.make_weights, w, memory.c, at)
@@ -201,7 +203,8 @@ def _sum(m: Layout, memory: Memory, lanes: Lanes) -> float:
 
 
 def _weighted_sum(m: Layout, memory: Memory, records: int, entry: int) -> float:
-    w, total = memory.w, spread(0.0, 0.0)
+    w = memory.w
+    total = spread(0.0, w[0])
     for block in range(m.blocks):
         at = records + block * m.record
         weight = w[at + m.record - 1]
@@ -216,7 +219,7 @@ def _mark_parents(m: Layout, memory: Memory, records: int, scale: float, offset:
     """
     w, f, level = memory.w, memory.f, offset
     for block in range(m.blocks):
-        w[m.marks + block] = spread(0.0, 0.0)
+        w[m.marks + block] = spread(0.0, w[0])
     for block in range(m.blocks):
         at = (records + block * m.record) * WIDTH
         for lane in range(WIDTH):
@@ -225,8 +228,9 @@ def _mark_parents(m: Layout, memory: Memory, records: int, scale: float, offset:
 
 
 def _inherit(m: Layout, memory: Memory, records: int, foreseen: bool) -> None:
-    """Spread each mark over its children and copy the states. After a lookahead, a child's weight undoes it."""
-    w, f, parents = memory.w, memory.f, spread(0.0, 0.0)
+    """Spread each mark over its children and copy the states. A child's weight undoes a lookahead."""
+    w, f = memory.w, memory.f
+    parents = spread(0.0, w[0])
     _level(m, w, records)
     for block in range(m.blocks):
         at = records + block * m.record

@@ -1,4 +1,4 @@
-"""Cut the graph of a step into routines: one for each filter, one for each row, and stages for each particle."""
+"""Cut the graph of a step into routines: one for the filter, one for the row, and stages for a particle."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Program:
         self.size = 0
         noise = {name: max(piece.draws[name] for piece in pieces.values()) for name in ("normal", "uniform")}
         fixed = {"p": lengths["p"], "t": 1, "y": lengths["y"], "u": lengths["u"]}
-        for name, length in {**fixed, **noise, "sampler": len(samplers.NAMES), "kept": 0}.items():
+        for name, length in {**fixed, **noise, "sampler": samplers.ENTRIES, "kept": 0}.items():
             self.places[name] = Place(self.size)
             self.size += length
 
@@ -132,10 +132,8 @@ def routine_of(stores: Mapping[Node, Node], places: Mapping[str, Place], passes:
     """A routine that sets variables to values, all at once."""
     # Storing a variable to itself reads it, and later uses take that reading: so none sees the new value.
     used = set(ordered(stores.values()))
-    first = [(slot, slot) for slot in stores if slot in used]
-    return Routine(
-        [Block([(*slot.value, value) for slot, value in [*first, *stores.items()]], passes)], places
-    )
+    pairs = [*((slot, slot) for slot in stores if slot in used), *stores.items()]
+    return Routine([Block([(slot.value[0], slot.value[1], value) for slot, value in pairs], passes)], places)
 
 
 def _outcome(name: str, piece: Lowered) -> dict[Node, Node]:

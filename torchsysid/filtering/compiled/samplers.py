@@ -20,10 +20,10 @@ LARGE = 25
 #: Terms that one turn of the search adds.
 TERMS = 8
 
-#: The workspace of the samplers: one entry each.
-NAMES = "first second result searching rejecting rest term index trials used ratio z v w".split()
+#: The workspace of the samplers.
+ENTRIES = 14
 FIRST, SECOND, RESULT, SEARCHING, REJECTING, REST, TERM, INDEX, TRIALS, USED, RATIO, Z, V, W = (
-    var("sampler", k) for k in range(len(NAMES))
+    var("sampler", k) for k in range(ENTRIES)
 )
 
 Updates = dict[Node, Node]

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,8 @@ class Traced:
 
     def __init__(self, model: StateSpace, free: FreeParameters, series: Series) -> None:
         self.signature = FreeParameters.signature(model), series.declared
-        self.step = step = Step(weakref.proxy(model), free, series)  # or the model would never be freed
+        weak: Any = weakref.proxy(model)  # or the model would never be freed
+        self.step = step = Step(weak, free, series)
         if step.foreign_noise:
             raise Unsupported("random numbers that do not come from torch")
         declared = series.declared

@@ -6,24 +6,26 @@ from typing import Any
 
 from llvmlite import ir
 
-from torchsysid.compiler.native import WIDTH
-from torchsysid.compiler.simd import INTEGERS, LANES, gather_lanes, splat, word
+from torchsysid.compiler.simd import LANES, gather_lanes, splat, word
+from torchsysid.filtering.compiled.kernel import WIDTH
 from torchsysid.filtering.compiled.noise import GOLDEN, LAST_SHIFT, ROUNDS
+
+INTEGERS, FLOATS = (ir.VectorType(element, WIDTH) for element in (ir.IntType(64), ir.DoubleType()))
 
 
 def _each(number: int) -> Any:
     return ir.Constant(INTEGERS, [number] * WIDTH)
 
 
-def _uniforms_at(builder: Any, counter: Any) -> Any:
+def _uniforms_at(builder: Any, counter: Any, like: Any) -> Any:
     """The stream's next numbers, strictly between 0 and 1."""
     steps = ir.Constant(INTEGERS, [k * GOLDEN % 2**64 for k in range(WIDTH)])
-    bits = builder.add(splat(builder, counter), steps)
+    bits = builder.add(splat(builder, counter, WIDTH), steps)
     for shift, factor in ROUNDS:
         bits = builder.mul(builder.xor(bits, builder.lshr(bits, _each(shift))), _each(factor))
     bits = builder.xor(bits, builder.lshr(bits, _each(LAST_SHIFT)))
-    from_one = builder.bitcast(builder.or_(builder.lshr(bits, _each(12)), _each(0x3FF << 52)), LANES.llvm)
-    return builder.fsub(from_one, ir.Constant(LANES.llvm, [1 - 2.0**-53] * WIDTH))
+    from_one = builder.bitcast(builder.or_(builder.lshr(bits, _each(12)), _each(0x3FF << 52)), FLOATS)
+    return builder.fsub(from_one, ir.Constant(FLOATS, [1 - 2.0**-53] * WIDTH))
 
 
 def _gather_at(builder: Any, array: Any, offset: Any, positions: Any) -> Any:
@@ -44,7 +46,7 @@ def _running_max(builder: Any, lanes: Any, before: Any) -> Any:
 
 
 WORDS = {
-    "uniforms_at": word(LANES, "-", _uniforms_at),
+    "uniforms_at": word(LANES, "--", _uniforms_at),
     "gather_at": word(LANES, "--v", _gather_at),
     "running_max": word(LANES, "vv", _running_max),
 }
