@@ -12,6 +12,7 @@ from torch.distributions import Gamma, LogNormal, MultivariateNormal, Normal, Po
 
 import torchsysid as sysid
 from tests.state_space_problems import Level, level_likelihood, series
+from torchsysid.estimation.progress import Bar
 
 TIMES = np.arange(1.0, 9.0)
 RAMP = 2 + 0.5 * TIMES + np.random.default_rng(0).normal(0, 0.4, len(TIMES))
@@ -154,6 +155,20 @@ def test_chains_run_in_other_processes():
         spread = sysid.sample_posterior(Line(), ramp(), executor=processes, **options)
     alone = sysid.sample_posterior(Line(), ramp(), **options)
     torch.testing.assert_close(spread.values, alone.values, rtol=1e-9, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:the chains do not agree")
+def test_an_interrupt_gives_the_draws_so_far(monkeypatch):
+    options = {"draws": 500, "warmup": 100, "thin": 2, "refit": False, "seed": 0}
+    whole = sysid.sample_posterior(Line(), ramp(), **options)
+
+    def show(self, done, note=""):
+        if done > 450:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Bar, "show", show)
+    part = sysid.sample_posterior(Line(), ramp(), **options)
+    assert torch.equal(part.values, whole.values[:, :200])
 
 
 def test_an_improper_posterior_is_reported_by_name():

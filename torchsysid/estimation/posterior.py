@@ -13,6 +13,7 @@ from torch import Tensor
 from torchsysid.core.box import assign
 from torchsysid.data import Data
 from torchsysid.estimation.fitting import fit
+from torchsysid.estimation.monitor import INTERRUPTED
 from torchsysid.estimation.options import chosen_seed, count
 from torchsysid.estimation.posterior_density import Density
 from torchsysid.estimation.posterior_result import Posterior
@@ -47,7 +48,7 @@ def sample_posterior(
     units, also where it is searched on the log scale.
 
     Args:
-        draws: how many to keep from each chain.
+        draws: how many to keep from each chain. Ctrl-C after the warm-up gives those made so far.
         warmup: steps in which the proposal is learnt. By default from 300 to 5,000, until the chains agree.
         thin: steps for each kept draw. By default from 1 to 20, by how well the warm-up mixed.
         refit: whether to run ``fit`` for a start. Otherwise the chains start around the model's values.
@@ -77,9 +78,9 @@ def sample_posterior(
         recent, proposal = sampler.warm_up(start, proposal, warmup, warming.show)
     thin = thin or thinning(recent)
     with Bar(progress, "sampling", "steps", draws * thin) as bar:
-        walk, _ = sampler.run(recent, proposal, draws * thin, bar.show)
+        walk = sampler.keep(recent, proposal, draws, thin, bar.show)
 
-    values = density.values(walk.points[:, thin - 1 :: thin]).to(problem.free.device)
+    values = density.values(walk.points).to(problem.free.device)
     posterior = Posterior.of(problem, values, walk.accepted.double().mean().item(), thin)
     if not posterior.converged:
         warnings.warn(posterior.message, RuntimeWarning, stacklevel=2)
@@ -90,7 +91,8 @@ def _fitted(problem: Problem, **options: Any) -> Tensor:
     free = problem.free
     before = free.values()
     try:
-        fit(problem.model, problem.data, **options)
+        if fit(problem.model, problem.data, **options).message == INTERRUPTED:
+            raise KeyboardInterrupt
         return free.values()
     finally:
         assign(free.tensors, before)

@@ -6,7 +6,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 from torch.nn.functional import logsigmoid
 
 from torchsysid.core.box import Box
@@ -88,5 +88,5 @@ def _log_prior(name: str, prior: Distribution, value: Tensor) -> Tensor:
             f"shape {list(wanted)}. Give one distribution for all entries, or one for each"
         )
     with Calling({}, CPU):  # in float64, and a value outside the support does not raise
-        inside = prior.support.check(value).reshape(len(value), -1).all(1)
+        inside = (prior.support or constraints.real).check(value).reshape(len(value), -1).all(1)
         return torch.where(inside, prior.log_prob(value).reshape(len(value), -1).sum(1), -math.inf)

@@ -55,14 +55,27 @@ class Sampler:
         done, limit = 0, _MOST_WARMUP if steps is None else steps
         while done < limit:
             length = min(_LEG * max(done // (3 * _LEG), 1), limit - done)
-            last, leaps = self.run(history, proposal, length, lambda more: None)
+            last, leaps = self.run(history, proposal, length, partial(_shifted, show, done))
             done += length
-            show(done)
             history = Walk.join([history, last], 1).select(steps=slice(-max(done // 2, length), None))
             proposal = proposal.adapted(history, last, leaps)
             if steps is None and done >= _LEAST_WARMUP and (diagnose(history.points)[0] < 1.05).all():
                 break
         return history, proposal
+
+    def keep(self, start: Walk, proposal: Proposal, draws: int, thin: int, show: Show) -> Walk:
+        """Every ``thin``-th step. Ctrl-C gives the draws so far, unless there are none."""
+        walks, done, size = [start], 0, max(draws // 10, _LEG)
+        try:
+            while done < draws:
+                steps, before = thin * min(size, draws - done), thin * done
+                part, _ = self.run(walks[-1], proposal, steps, partial(_shifted, show, before))
+                walks.append(part.select(steps=slice(thin - 1, None, thin)))
+                done += steps // thin
+        except KeyboardInterrupt:
+            if len(walks) == 1:
+                raise
+        return Walk.join(walks[1:], 1)
 
     def run(self, start: Walk, proposal: Proposal, steps: int, show: Show) -> tuple[Walk, Tensor]:
         """The next ``steps`` steps, and which of them were leaps."""
@@ -107,6 +120,10 @@ def thinning(recent: Walk) -> int:
     """How many steps to take for each draw, so that about eight draws are worth an independent one."""
     steps_for_one = recent.accepted.numel() / max(diagnose(recent.points)[1].min().item(), 1.0)
     return min(math.ceil(steps_for_one / 8), _MOST_THIN)
+
+
+def _shifted(show: Show, before: int, steps: int) -> None:
+    show(before + steps)
 
 
 def _walk_legs(density: LogDensity, proposal: Proposal, start: Walk, legs: list[Dice], show: Show) -> Walk:

@@ -105,7 +105,8 @@ def _by_optimizer(searcher: Searcher, method: str, batch_size: int | None) -> Fi
     steps = searcher.steps(method, batch_size, monitor.max_evaluations or MOST_STAGES * stage)
     while True:
         end, spent = monitor.evaluations + stage, True
-        for estimate, _ in steps:  # noqa: B007
+        for estimate, loss in steps:
+            searcher.report(estimate, loss)
             if monitor.evaluations >= end:
                 spent = False
                 break
@@ -137,6 +138,7 @@ def _without_noise(searcher: Searcher, method: str, batch_size: int | None) -> F
             loss = searcher.check(estimate[None]).item() if step % 10 == 0 else math.inf
         if loss < least:
             best, least = estimate, loss
+            searcher.report(best, least)
         if least + PROGRESS * abs(least) < level:
             level, since = least, step
         if step - since > patience:

@@ -75,7 +75,8 @@ class Searcher:
         points = search.queue[:most]
         search.tell(points, self.score(points), self.settings, self.generator)
         self.latest = search
-        self.report(search.estimate, search.loss)
+        if self.filtered:
+            self.report(search.estimate, search.loss)
 
     def climb(self, search: Search, count: int) -> Search:
         """GPO on a filter for ``count`` evaluations. If noise halts it, it goes on with more particles."""
@@ -103,7 +104,6 @@ class Searcher:
                 except _Spent:
                     return
                 assert loss is not None
-                self.report(unit.detach().clone(), loss.item())
                 yield unit.detach().clone(), loss.item()
 
     def _drowned(self, search: Search, losses: list[float]) -> bool:

@@ -108,10 +108,10 @@ class Landscape:
 
         room = torch.cat([start - lower, upper - start]) / self.region.width.repeat(2)
         normals = (root / self.region.width).T
-        walls, room = torch.cat([normals, -normals])[room < radius].numpy(), room[room < radius].numpy()
+        walls, gaps = torch.cat([normals, -normals])[room < radius].numpy(), room[room < radius].numpy()
         inside = {
             "type": "ineq",
-            "fun": lambda step: np.append(walls @ step + room, radius**2 - step @ step),
+            "fun": lambda step: np.append(walls @ step + gaps, radius**2 - step @ step),
             "jac": lambda step: np.vstack([walls, -2 * step]),
         }
         options = {"maxiter": 30, "ftol": 1e-6}

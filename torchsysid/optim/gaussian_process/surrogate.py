@@ -116,7 +116,7 @@ class Surrogate:
             ).to(x)
             log_variance = likelihood.second_noise_covar.raw_noise
             log_variance.data.fill_(2 * hyper[0])
-            model = SingleTaskGP(
+            model: Any = SingleTaskGP(
                 x, y[:, None], None, likelihood, kernel, mean_module=ZeroMean(), outcome_transform=None
             )
             evidence = ExactMarginalLogLikelihood(likelihood, model)
@@ -129,7 +129,7 @@ class Surrogate:
 
             if refit:
                 parameters = {"noise": log_variance, "kernel": kernel.raw}
-                bounds = {"noise": (2 * lower[0], 2 * upper[0]), "kernel": (lower[1:], upper[1:])}
+                bounds: Any = {"noise": (2 * lower[0], 2 * upper[0]), "kernel": (lower[1:], upper[1:])}
                 fit_gpytorch_mll_scipy(evidence, parameters, bounds, loss_and_gradients, options=_FIT_OPTIONS)
             model.requires_grad_(False)
             model.posterior(x[:1])  # fills the caches
