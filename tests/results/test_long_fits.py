@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from tests.problems import LynxHare
 from tests.results.linear import Line, line_table
 from torchsysid.estimation import progress
 from torchsysid.estimation.attempt import Attempt
+from torchsysid.estimation.storage import checkpoint
 from torchsysid.ode.compiled import CompiledEngine
 
 DATA = sysid.datasets.lynx_hare()
@@ -130,6 +132,21 @@ def test_a_callback_sees_each_improvement_and_may_stop_the_fit():
     assert [(p.evaluations, p.loss) for p in seen] == result.history
     assert not result.converged and "callback" in result.message
     assert torch.equal(seen[-1].params["x0"], result.params["x0"])
+
+
+def test_a_callback_that_happens_to_return_something_does_not_stop_the_fit():
+    log = io.StringIO()
+    assert sysid.fit(LynxHare(), DATA, seed=0, callback=lambda p: log.write(f"{p.loss}")).converged
+
+
+def test_a_journal_that_is_full_still_resumes_to_the_same_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "MOST_BYTES", 1000)
+    options = {"method": "local", "checkpoint": tmp_path / "c"}
+    sysid.fit(LynxHare(), DATA, callback=interrupt_at(6), **options)
+    assert outcome(sysid.fit(LynxHare(), DATA, **options)) == outcome(
+        sysid.fit(LynxHare(), DATA, method="local")
+    )
+    assert np.load(tmp_path / "c")["float64"].nbytes < 1200
 
 
 def test_the_time_limit_ends_a_fit_with_its_best_point(monkeypatch):

@@ -107,6 +107,13 @@ def test_a_likelihood_uses_the_observed_information(subjects):
     np.testing.assert_allclose(flat(result.stderr), hessian.inverse().diagonal().sqrt(), rtol=1e-4)
 
 
+def test_boehms_errors_are_those_of_its_profiles_though_fishers_are_many_times_larger():
+    reference = REAL["boehm"]
+    result = sysid.fit(reference.solved(), reference.data(), method="local")
+    lower, upper = result.profile("k_deg", level=0.3).interval
+    assert result.stderr["k_deg"] == pytest.approx((upper - lower) / (2 * stats.norm.ppf(0.65)), rel=0.05)
+
+
 def test_the_kinks_of_a_laplace_likelihood_give_no_false_precision():
     table = line_table(rows=41)
     result = sysid.fit(Robust(law=Laplace), sysid.Data(table), seed=0)

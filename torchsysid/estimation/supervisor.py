@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +58,9 @@ class Supervisor(Monitor):
         super().offer(theta, loss)
         if improves and self.callback is not None and not (self.journal and self.journal.replaying):
             seconds = time.monotonic() - self.started
-            if self.callback(Progress(self.free.split(theta.clone()), loss, self.evaluations, seconds)):
+            answer = self.callback(Progress(self.free.split(theta.clone()), loss, self.evaluations, seconds))
+            # Only a yes counts, not whatever a lambda's last call happens to return.
+            if (answer.tolist() if isinstance(answer, Tensor | np.bool_) else answer) is True:
                 raise Stop("the callback stopped the fit")
 
     def in_turn(self, task: Task, objective: Objective, count: int) -> Iterator[Any]:

@@ -91,7 +91,8 @@ def plot_convergence(result: Result) -> Figure:
     figure, (axes,) = panels(1, 1, 6, 3.5)
     evaluations, losses = np.array([*result.history, (result.evaluations, result.loss)]).T
     axes.step(evaluations, losses, where="post", marker=".")
-    _loss_axis(axes, losses, "evaluations", "loss of the best point so far")
+    name = "loss of the best point so far" if result.fitted.is_ode else "loss, as the search estimated it"
+    _loss_axis(axes, losses, "evaluations", name)
     return figure
 
 

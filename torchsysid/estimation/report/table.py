@@ -32,7 +32,9 @@ def parameter_frame(result: Result, level: float) -> pd.DataFrame:
     marks = (
         np.where(covariance.undetermined, "not identifiable", ""),
         np.where(covariance.on_bound, side, ""),
-        np.where(np.isfinite(stderr + lower + upper) & (stderr > range_), "poorly determined", ""),
+        np.where(
+            np.isfinite([stderr, lower, upper]).all(axis=0) & (stderr > range_), "poorly determined", ""
+        ),
     )
     columns = {
         "estimate": theta,
@@ -131,6 +133,8 @@ def _remarks(result: Result) -> list[str]:
         pairs = sorted(np.argwhere(np.triu(np.abs(matrix) > STRONG, 1)), key=lambda k: -abs(matrix[*k]))
         texts = [f"{result.names[i]} and {result.names[j]} ({matrix[i, j]:.3f})" for i, j in pairs]
         remarks += [f"Strongly correlated: {listed(texts, 5)}."] * bool(texts)
+    if not result.converged and np.isfinite(result.information.covariance.stderr).any():
+        remarks.append("The errors and intervals hold only if the estimate is at the optimum.")
     return [*remarks, *result.information.remarks]
 
 

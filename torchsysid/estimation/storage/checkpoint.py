@@ -23,6 +23,8 @@ T = TypeVar("T")
 #: The least seconds between two writes, and the largest share of the time that writing may take.
 INTERVAL, SHARE = 0.5, 0.05
 PROBES = 4
+#: Beyond this size a journal keeps no more evaluations, until a finished step has replaced those that it has.
+MOST_BYTES = 2**29
 
 
 def checksum(*parts: Any) -> int:
@@ -39,7 +41,7 @@ class Journal:
 
     Attributes:
         head: what identifies the fit, with its ``seed`` and its ``start``.
-        entries: ``[depth, key, outcome]`` for each step.
+        entries: ``[depth, key, outcome, bytes so far]`` for each step. The outcome may be ``None``.
     """
 
     def __init__(self, path: archive.PathLike, head: dict[str, Any], entries: list[list[Any]]) -> None:
@@ -57,14 +59,19 @@ class Journal:
         if self.replaying and self.entries[position][0] <= self._depth:
             if self.entries[position][:2] == [self._depth, key]:
                 self._next += 1
-                return self.entries[position][2]
+                recorded = self.entries[position][2]
+                return compute() if recorded is None else recorded
             del self.entries[position:]  # the fit has left the recorded path, as under another budget
         self._depth += 1
         try:
             outcome = compute()
         finally:
             self._depth -= 1
-        self.entries[position:] = [[self._depth, key, outcome]]
+        size = sum(part.nbytes for part in outcome) if isinstance(outcome, tuple) else 0
+        total = size + (self.entries[position - 1][3] if position else 0)
+        self.entries[position:] = [
+            [self._depth, key, None if size and total > MOST_BYTES else outcome, total]
+        ]
         self._next = position + 1
         if time.monotonic() >= self._due:
             self.write()

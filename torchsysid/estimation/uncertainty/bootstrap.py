@@ -26,7 +26,8 @@ from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.bands import simulator_for, solved
 from torchsysid.estimation.uncertainty.fitted import Fitted, errors_at
 from torchsysid.estimation.uncertainty.noise import measurement_draws
-from torchsysid.estimation.uncertainty.refit import STORED, polish
+from torchsysid.estimation.uncertainty.refit import polish, tolerance_for
+from torchsysid.ode.engine import STORED
 from torchsysid.ode.kernel.layout import ROW, ROW_STOP
 
 if TYPE_CHECKING:
@@ -106,7 +107,10 @@ def bootstrap_of(
     if fitted.is_ode:
         width = information.covariance.root.shape[1]
         floats = 4 * len(fitted.data) * len(fitted.outputs) + len(fitted.data.experiments) * width**2
-        size, refit = max(1, min(TOGETHER, STORED // floats)), partial(_refit_ode, fitted, information.dof)
+        size, refit = (
+            max(1, min(TOGETHER, STORED // floats)),
+            partial(_refit_ode, fitted, result.loss, information.dof),
+        )
     else:
         size, refit = 1, partial(_refit_state_space, fitted)
     sizes = [min(size, count - first) for first in range(0, count, size)]
@@ -128,7 +132,7 @@ def bootstrap_of(
     return Bootstrap(result, draws[good], int((~good).sum()))
 
 
-def _refit_ode(fitted: Fitted, dof: float, job: tuple[int, np.random.Generator]) -> np.ndarray:
+def _refit_ode(fitted: Fitted, loss: float, dof: float, job: tuple[int, np.random.Generator]) -> np.ndarray:
     """Each record gets jobs of its own in one schedule. The estimate is NaN for one that fails."""
     (surface, point), (count, rng) = fitted.surface(), job
     schedule, free = surface.objective.schedule, surface.objective.free
@@ -146,7 +150,7 @@ def _refit_ode(fitted: Fitted, dof: float, job: tuple[int, np.random.Generator])
         source=np.tile(schedule.source, count),
     )
     starts, lanes = np.repeat(point[None], count, axis=0), np.arange(len(many.jobs)).reshape(count, -1)
-    ends, losses = polish(surface.on_part(schedule=many), starts, surface.sizes[0].sum(), jobs=lanes)
+    ends, losses = polish(surface.on_part(schedule=many), starts, tolerance_for(surface, loss), jobs=lanes)
     draws = fitted.theta.repeat(count, 1).cpu().numpy()
     draws[:, free.index[:, : free.directions].cpu().numpy()] = ends[..., : free.directions]
     return np.where(np.isfinite(losses)[:, None], draws, np.nan)

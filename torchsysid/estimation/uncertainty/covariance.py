@@ -22,12 +22,13 @@ def roots(blocks: np.ndarray, own: np.ndarray, held: np.ndarray) -> tuple[np.nda
     diagonal[:, shared] = diagonal[:, shared].sum(axis=0)
     scale = np.where(held, 0.0, np.where(diagonal > 0, diagonal, 1.0) ** -0.5)
     matrix = blocks * scale[:, :, None] * scale[:, None, :]
-    matrix += np.eye(len(own)) * (held / np.where(own, 1, len(blocks)))[:, None, :]
+    apart = len(own) + 1  # above any eigenvalue of the rest, so that held entries mix with none of them
+    matrix += apart * np.eye(len(own)) * (held / np.where(own, 1, len(blocks)))[:, None, :]
 
-    inner = _split(matrix[:, mine[:, None], mine])
+    inner = _split(matrix[:, mine[:, None], mine], apart)
     coupling = matrix[:, mine[:, None], shared]
     follow = inner[0] @ (inner[0].mT @ coupling)  # how a job's own entries make up for the shared ones
-    outer = _split((matrix[:, shared[:, None], shared] - coupling.mT @ follow).sum(axis=0))
+    outer = _split((matrix[:, shared[:, None], shared] - coupling.mT @ follow).sum(axis=0), apart)
     result = np.zeros((2, *blocks.shape))
     for part, separate, common in zip(result, inner, outer, strict=True):
         part[:, mine[:, None], mine] = separate
@@ -43,10 +44,11 @@ def count_columns(root: np.ndarray, own: np.ndarray) -> int:
     return int(used[:, own].sum() + used[:, ~own].any(axis=0).sum())
 
 
-def _split(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _split(matrix: np.ndarray, apart: float) -> tuple[np.ndarray, np.ndarray]:
     values, vectors = np.linalg.eigh(matrix)
-    scaled, firm = vectors / np.sqrt(np.maximum(values, FLAT))[..., None, :], values[..., None, :] > FLAT
-    return scaled * firm, scaled * ~firm
+    values = values[..., None, :]
+    scaled = vectors / np.sqrt(np.maximum(values, FLAT))
+    return scaled * ((values > FLAT) & (values < apart - 0.5)), scaled * (values <= FLAT)
 
 
 def squares(rows: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from torchsysid.data.cells import matches
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.covariance import Covariance, count_columns, roots, squares
 from torchsysid.estimation.uncertainty.fitted import Fitted
+from torchsysid.ode.engine import STORED
 
 #: The solver's tolerance here, at which a flat direction stands out from its error.
 RTOL = 1e-10
@@ -146,25 +147,37 @@ def _on_bound(
 
 
 def _observed(surface: Surface, point: np.ndarray, fisher: np.ndarray, root: np.ndarray) -> np.ndarray | None:
-    """What turns the root for Fisher's information into that for the Hessian, by differences of gradients."""
-    (lower, upper, _, _), own = surface.limits, surface.objective.free.own
-    size, values = len(own), point[:, : len(own)]
-    step = np.fmin(
-        1e-3 * _totals(fisher.diagonal(axis1=1, axis2=2), own) ** -0.5, 1e-4 * magnitudes(surface, values)
-    )
-    ends = np.clip([values + step, values - step], lower, upper)
+    """What turns the root for Fisher's information into that for the Hessian, unless the loss has none."""
+    own = surface.objective.free.own
+    alone = _totals(fisher.diagonal(axis1=1, axis2=2), own) ** -0.5  # each entry's error, the others held
+    step = np.fmin(1e-3 * alone, 1e-4 * magnitudes(surface, point[:, : len(own)]))
+    used = np.asarray(root.any(axis=1))
+    used[:, ~own] = used[:, ~own].any(axis=0)
+    corrections = []
+    for hessian in (_hessian(surface, point, step), _hessian(surface, point, 4 * step)):
+        if not np.isfinite(hessian).all():
+            return None
+        correction, flat = roots(root.mT @ hessian @ root, own, ~used)
+        if flat.any():
+            return None
+        corrections.append(correction)
+    # At a kink, as in a Laplace likelihood, differences see a curvature that depends on their step.
+    return corrections[0] if np.allclose(squares(corrections[0]), squares(corrections[1]), rtol=0.2) else None
+
+
+def _hessian(surface: Surface, point: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """``[J, D, D]`` from differences of each job's gradient. NaN if the model fails."""
+    (lower, upper, _, _), size = surface.limits, step.shape[1]
+    ends = np.clip([point[:, :size] + step, point[:, :size] - step], lower, upper)
     points = np.tile(point, (2, size, 1, 1))
     for k in range(size):
         points[:, k, :, k] = ends[..., k]
-    losses, gradients, _ = surface.expansions(points.reshape(-1, *point.shape))
-    if not np.isfinite(losses).all():
-        return None
+    parts = np.array_split(points.reshape(-1, *point.shape), min(2 * size, 1 + points.size * size // STORED))
+    losses, gradients = map(
+        np.concatenate, zip(*(surface.expansions(part)[:2] for part in parts), strict=True)
+    )
     hessian = (gradients[:size] - gradients[size:]).transpose(1, 2, 0) / (ends[0] - ends[1])[:, None, :]
-    used = np.asarray(root.any(axis=1))
-    used[:, ~own] = used[:, ~own].any(axis=0)
-    correction, flat = roots(root.mT @ (hessian + hessian.mT) @ root / 2, own, ~used)
-    # At a kink, as in a Laplace likelihood, differences see a curvature that is not there.
-    return None if flat.any() or (squares(correction)[used] < 0.1).any() else correction
+    return np.where(np.isfinite(losses).all(), (hessian + hessian.mT) / 2, np.nan)
 
 
 def magnitudes(surface: Surface, values: np.ndarray) -> np.ndarray:

@@ -122,7 +122,7 @@ def profiles_of(
             for k, (ray,) in enumerate(in_order(executor, follow, [[ray] for ray in rays])):
                 rays[k] = ray
                 bar.show(k + 1)
-    least = result.loss - max(0.01 * unit, Refitter(fitted).resolution(result.loss))
+    least = result.loss - max(0.01 * unit, Refitter(fitted, result.loss).resolution())
     found = [_joined(result, scale, pair, level, least) for pair in zip(rays[::2], rays[1::2], strict=True)]
     if better := [profile.name for profile in found if profile.better is not None]:
         text = (
@@ -152,7 +152,7 @@ def _ray(result: Result, scale: _Scale, entry: int, sign: int, level: float) -> 
 
 @np.errstate(all="ignore")
 def _follow(fitted: Fitted, loss: float, unit: float, rays: list[Ray], bar: Bar | None = None) -> list[Ray]:
-    refit, scale, live = Refitter(fitted), _Scale(fitted), rays
+    refit, scale, live = Refitter(fitted, loss), _Scale(fitted), rays
     while asked := [(ray, *proposal) for ray in live for proposal in ray.proposals()]:
         live = list({id(ray): ray for ray, _, _ in asked}.values())
         if bar is not None:

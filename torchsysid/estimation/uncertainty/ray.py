@@ -74,7 +74,10 @@ class Ray:
             return sorted({min(distance, self.limit) for distance in ahead[::stride].tolist()} - {inner})
         miss = min(abs(self.points[distance].height - self.target) for distance in (inner, outer))
         if miss < (0.3 if self.noisy else 0.01) or outer - inner < (0.1 if self.noisy else 1e-3) * outer:
-            sparse = not self.noisy and sum(distance <= inner for distance in self.points) < 4
+            sparse = (
+                not self.noisy
+                and np.diff(sorted(d for d in self.points if d <= inner)).max(initial=0) > 0.4 * inner
+            )
             return sorted({inner * share for share in FIRST[:3]} - self.points.keys()) if sparse else []
         crossing = self.crossing()
         guess = crossing if crossing < outer else 0.75 * inner + 0.25 * outer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,27 +13,35 @@ from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.stochastic_check import RUNS, Repeats
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.fitted import Fitted
+from torchsysid.ode.engine import STORED
 from torchsysid.optim.gaussian_process.search import Search, Settings
 
 #: A fit from near its optimum stops when a step promises less than about this much of chi-squared.
 PRECISION = 1e-4
-#: The most floats of curvature that the fits of one call hold.
-STORED = 2**23
+
+
+def tolerance_for(surface: Surface, loss: float) -> float:
+    """``PRECISION`` as ``descend`` takes it, which for least squares allows for the solver's error."""
+    count, energy = (float(part.sum()) for part in surface.sizes)
+    share = (
+        1.0 if surface.likelihood or not loss else loss / (loss + surface.objective.settings.rtol * energy)
+    )
+    return share * PRECISION / count
 
 
 def polish(
-    surface: Surface, points: np.ndarray, count: int, **options: np.ndarray
+    surface: Surface, points: np.ndarray, tolerance: float, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The ends and losses of local fits that start near an optimum of ``count`` measurements."""
-    ends = descend(surface, points, tolerance=PRECISION / count, damping=1e-7, iterations=200, **options)  # type: ignore[arg-type]
+    """The ends and losses of local fits that start near an optimum."""
+    ends = descend(surface, points, tolerance=tolerance, damping=1e-7, iterations=200, **options)
     return ends.points, ends.losses
 
 
 class Refitter:
     """``[K, n]`` starts and the ``[K]`` entries to hold -> ``[K, n]`` ends and ``[K]`` losses."""
 
-    def __init__(self, fitted: Fitted) -> None:
-        self.fitted = fitted
+    def __init__(self, fitted: Fitted, loss: float) -> None:
+        self.fitted, self.loss = fitted, loss
         self.frozen = fitted.surface() if fitted.is_ode else None
 
     def __call__(self, starts: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -49,17 +58,17 @@ class Refitter:
             points = np.repeat(point[None], len(starts[part]), axis=0)
             points[..., : free.directions] = starts[part][:, index]
             held = index == entries[part, None, None]
-            points, losses[part] = polish(surface, points, surface.sizes[0].sum(), held=held)
+            points, losses[part] = polish(surface, points, tolerance_for(surface, self.loss), held=held)
             ends[part, index] = points[..., : free.directions]
         return ends, losses
 
-    def resolution(self, loss: float) -> float:
+    def resolution(self) -> float:
         """The least fall in the loss that is not the solver's error or the filter's noise."""
         if self.frozen is None:
             return 0.5 + self.fitted.noise
         surface = self.frozen[0]
         error, (count, energy) = 100 * surface.objective.settings.rtol, map(np.sum, surface.sizes)
-        return float(error * (count if surface.likelihood else np.sqrt(loss * energy) + error * energy))
+        return float(error * (count if surface.likelihood else np.sqrt(self.loss * energy) + error * energy))
 
     def _noisily(self, start: np.ndarray, entry: int) -> tuple[np.ndarray, float]:
         """A short GPO search over the other entries, and then fresh filter runs at its estimate."""
