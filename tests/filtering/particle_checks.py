@@ -70,6 +70,17 @@ DRAWS = {
     **_counts(dist.Beta, st.beta, (0.5, 2)),
     **_counts(dist.Weibull, lambda scale, k: st.weibull_min(k, scale=scale), (2, 1.5)),
     **_counts(dist.NegativeBinomial, lambda n, p: st.nbinom(n, 1 - p), (3, 0.9)),
+    "OneHotCategorical": (
+        lambda one: dist.OneHotCategorical(one * torch.tensor([0.75, 0.25])).sample()[1],
+        st.bernoulli(0.25),
+    ),
+    "MixtureSameFamily": (
+        lambda one: dist.MixtureSameFamily(
+            dist.Categorical(torch.tensor([0.25, 0.75])),
+            dist.Uniform(torch.tensor([0.0, 1]), one * torch.tensor([1, 4]), validate_args=False),
+        ),
+        st.uniform(0, 4),
+    ),
     "Categorical": (
         lambda one: dist.Categorical(one * torch.tensor([0.5, 0, 0.125, 0.375])),
         st.rv_discrete(values=([0, 2, 3], [0.5, 0.125, 0.375])),

@@ -62,6 +62,7 @@ MEASUREMENTS = {
     "Binomial": (lambda x: dist.Binomial(20 * x, 0.25), st.binom(30, 0.25), 9),
     "NegativeBinomial": (lambda x: dist.NegativeBinomial(x, 0.75), st.nbinom(1.5, 0.25), 4),
     "Bernoulli": (lambda x: dist.Bernoulli(logits=x), st.bernoulli(1 / (1 + np.exp(-1.5))), 0),
+    "Categorical": (lambda x: dist.Categorical(torch.stack([x, x / 3])), st.bernoulli(0.25), 1),
     "Beta": (lambda x: dist.Beta(x, 2), st.beta(1.5, 2), 0.3),
     "Exponential": (lambda x: dist.Exponential(x), st.expon(scale=1 / 1.5), 0.3),
     "Cauchy": (lambda x: dist.Cauchy(x, 2), st.cauchy(1.5, 2), 0.3),

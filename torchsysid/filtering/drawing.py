@@ -2,7 +2,6 @@
 
 They are ``randn``, ``rand``, ``poisson``, ``binomial`` and ``_standard_gamma``, which ``vmap`` batches and
 the compiler lowers. An argument out of its range fails a check (see ``core.calling``) instead of raising.
-A few other operations that distributions lean on are rewritten to the same ends.
 """
 
 from __future__ import annotations
@@ -17,11 +16,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from torchsysid.core.calling import stack_nested
+from torchsysid.filtering.rewrites import REWRITES
 
 #: The largest mean or number of trials of a count. Beyond it, floats no longer hold every integer.
 LARGEST_COUNT = 2.0**52
-#: Entries of a tensor that can be indexed at a computed position in compiled code.
-LARGEST_TABLE = 1024
 
 
 class Drawing(TorchFunctionMode):
@@ -36,7 +34,7 @@ class Drawing(TorchFunctionMode):
     ) -> Any:
         rule = _RULES.get(func)
         if rule is None:
-            return func(*args, **(kwargs or {}))
+            return REWRITES.get(func, func)(*args, **(kwargs or {}))
         kwargs = {key: value for key, value in (kwargs or {}).items() if key != "generator"}
         out = kwargs.pop("out", None)
         result = rule(self.generator, *args, **kwargs)
@@ -126,47 +124,6 @@ def _dropout(
     return input.copy_(result) if inplace else result
 
 
-def _cholesky(source: torch.Generator, input: Tensor, upper: bool = False) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(input, upper=upper)
-    torch._is_all_true(failed == 0)
-    return factor
-
-
-def _isclose(
-    source: torch.Generator,
-    a: Tensor,
-    b: Tensor,
-    rtol: float = 1e-5,
-    atol: float = 1e-8,
-    equal_nan: bool = False,
-) -> Tensor:
-    close = (a == b) | ((a - b).abs() <= (atol + rtol * b.abs()).clamp(max=torch.finfo(torch.float64).max))
-    return close | (a.isnan() & b.isnan()) if equal_nan else close
-
-
-def _look_up(source: torch.Generator, table: Tensor, index: Any) -> Tensor:
-    """``table[index]``. A position that the model computed, such as a regime, becomes a choice by masks."""
-    first, *rest = index if isinstance(index, tuple) and index else (index,)
-    if (
-        not isinstance(first, Tensor)
-        or first.ndim
-        or first.dtype != torch.int64
-        or table.numel() > LARGEST_TABLE
-    ):
-        return table[index]
-    count = len(table)
-    torch._is_all_true((first >= -count) & (first < count))
-    chosen = (torch.arange(count) == first % count).reshape(-1, *[1] * (table.ndim - 1))
-    row = torch.where(chosen, table, 0).sum(0).to(table.dtype)
-    return _look_up(source, row, tuple(rest)) if rest else row
-
-
-def _new(source: torch.Generator, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    # Several distributions fill such a buffer, which must be batched although x is not.
-    sized = len(args) == 1 and isinstance(args[0], torch.Size)
-    return torch.empty(args[0], dtype=x.dtype) if sized else x.new(*args, **kwargs)
-
-
 def _seeded(func: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda source, *args, **kwargs: func(*args, generator=source, **kwargs)
 
@@ -196,10 +153,4 @@ _RULES: dict[Any, Callable[..., Tensor]] = {
     Tensor.cauchy_: lambda source, x, median=0.0, sigma=1.0: x.copy_(
         median + sigma * torch.tan(math.pi * (_uniform(source, x.shape) - 0.5))
     ),
-    torch.linalg.cholesky: _cholesky,
-    Tensor.new: _new,
-    Tensor.__getitem__: _look_up,
-    # Distributions use these two, for which vmap would loop and warn.
-    Tensor.clamp_: lambda source, x, *args, **kwargs: x.copy_(x.clamp(*args, **kwargs)),
-    torch.isclose: _isclose,
 }
