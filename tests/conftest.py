@@ -1,6 +1,14 @@
+import os
 from types import SimpleNamespace
 
 import pytest
+import torch
+
+
+def pytest_configure(config):
+    os.environ.setdefault("TORCHSYSID_CACHE", str(config.rootpath / ".pytest_cache" / "kernels"))
+    if hasattr(config, "workerinput"):  # the cores are already shared out among pytest's workers
+        torch.set_num_threads(1)
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from torchsysid.estimation.posterior_result import Posterior
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.simulation import simulate
-from torchsysid.filtering.filtered import particle_filter
 from torchsysid.estimation.storage.saving import load
 from torchsysid.estimation.uncertainty.design import design_experiment
+from torchsysid.filtering.filtered import particle_filter
 from torchsysid.models.ode import ODE
 from torchsysid.models.state_space import StateSpace
 from torchsysid.ode.dropin import odeint

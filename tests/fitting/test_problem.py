@@ -235,5 +235,6 @@ def test_other_bad_input():
 def test_invalid_candidate_fails_although_validation_is_off(engine, monkeypatch):
     monkeypatch.setattr(D.Distribution, "_validate_args", False)
     model = ode(lambda k, t, x: 0 * x, [1.0], observe=lambda k, t, x: D.Poisson(k * x))
-    assert sysid.Problem(model, zeros([1.0]), engine=engine).losses([[2.0], [-1.0]]).tolist() == [2, math.inf]
+    losses = sysid.Problem(model, zeros([1.0]), engine=engine).losses([[2.0], [-1.0]])
+    np.testing.assert_allclose(losses, [2, math.inf], rtol=1e-14)
     assert D.Distribution._validate_args is False

@@ -12,6 +12,7 @@ import ctypes
 import hashlib
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,7 @@ from torchsysid.compiler.tracing import lock
 
 #: Lanes in a vector: one AVX-512 register, two of AVX2 or four of NEON.
 WIDTH = 8
+MOST_CACHED = 2000
 _C_TYPES: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double}
 
 
@@ -67,7 +69,8 @@ def load_kernel(
     def build() -> bytes:
         from torchsysid.compiler.simd import compile_kernel
 
-        source, name = compile_kernel(kernel, kinds, words(), width)
+        with warnings.catch_warnings():  # Numba imports SciPy, which installs filters
+            source, name = compile_kernel(kernel, kinds, words(), width)
         module = _parse(source)
         for function in module.functions:
             if function.name == name:
@@ -157,6 +160,8 @@ def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            with contextlib.suppress(OSError):
+                path.touch()
             return stored[32:]
     code = build()
     with contextlib.suppress(OSError):
@@ -164,4 +169,13 @@ def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
         with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as part:
             part.write(hashlib.sha256(code).digest() + code)
         os.replace(part.name, path)
+        if path.name.startswith("0"):  # one write in sixteen
+            _prune(path.parent)
     return code
+
+
+def _prune(folder: Path) -> None:
+    """Delete our entries that have gone unused the longest."""
+    entries = sorted(folder.glob("[0-9a-f]" * 40 + ".bin"), key=lambda entry: entry.stat().st_mtime)
+    for entry in entries[:-MOST_CACHED]:
+        entry.unlink(missing_ok=True)

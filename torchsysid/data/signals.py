@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchsysid.core.importing import library
 from torchsysid.data.table import Data
 
 DEGREES = {"hold": 0, "linear": 1, "cubic": 3}
@@ -153,11 +154,11 @@ def _coefficients(times: np.ndarray, values: np.ndarray, first: np.ndarray, degr
         inner = np.delete(np.arange(len(times)), ends - 1)
         c[inner, 1] = (values[inner + 1] - values[inner]) / (times[inner + 1] - times[inner])
     elif degree == 3:
-        from scipy.interpolate import CubicSpline
-
         varies = np.minimum.reduceat(values, first) < np.maximum.reduceat(values, first)
         for start, end in zip(first[varies], ends[varies], strict=True):
-            c[start : end - 1] = CubicSpline(times[start:end], values[start:end]).c[::-1].T
+            c[start : end - 1] = (
+                library("scipy.interpolate").CubicSpline(times[start:end], values[start:end]).c[::-1].T
+            )
     return c
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.core.importing import library
 from torchsysid.estimation.parallel import spread
 from torchsysid.estimation.posterior_chains import Dice, LogDensity, Proposal, Walk, walk
 from torchsysid.estimation.stochastic_curvature import MOST_ENTRIES, measure_bowl
@@ -104,15 +105,15 @@ def diagnose(draws: Tensor) -> tuple[Tensor, Tensor]:
 
     An entry that never moved, or has too few draws to tell, gets an infinite R-hat and a size of 0.
     """
-    from arviz_stats.base import array_stats
-
     array, half = draws.numpy(), draws.shape[1] // 2
     if half < 4:
         return torch.full_like(draws[0, 0], math.inf), torch.zeros_like(draws[0, 0])
     compared = array if len(array) > 1 else array[0, : 2 * half].reshape(2, half, -1)
     with np.errstate(all="ignore"):
-        r_hat = torch.from_numpy(array_stats.rhat(compared, chain_axis=0, draw_axis=1))
-        ess = torch.from_numpy(array_stats.ess(array, chain_axis=0, draw_axis=1))
+        r_hat = torch.from_numpy(
+            library("arviz_stats.base").array_stats.rhat(compared, chain_axis=0, draw_axis=1)
+        )
+        ess = torch.from_numpy(library("arviz_stats.base").array_stats.ess(array, chain_axis=0, draw_axis=1))
     return r_hat.nan_to_num(math.inf, math.inf), torch.where(r_hat.isfinite(), ess, 0.0)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.core.importing import library
 from torchsysid.estimation.monitor import Finding, Monitor
 from torchsysid.estimation.objective import Objective
 from torchsysid.estimation.starts import Starts
@@ -41,8 +42,6 @@ def fit_large(objective: Objective, monitor: Monitor, seed: int | None) -> Findi
 def _minimise(
     objective: Objective, monitor: Monitor, start: Tensor, iterations: int, complete: bool
 ) -> Finding:
-    from scipy.optimize import Bounds, minimize
-
     box = objective.free.box()
     # Open entries keep their own units: a weight's first value says nothing of how far it must move.
     stretch = torch.where((box.upper - box.lower).isfinite() | box.log, 1.0, box.width)
@@ -66,12 +65,12 @@ def _minimise(
         return loss, slopes.cpu().numpy()
 
     size = abs(evaluate(coordinates(start))[0]) or 1.0  # so that the tolerance is relative
-    end = minimize(
+    end = library("scipy.optimize").minimize(
         lambda point: tuple(part / size for part in evaluate(point)),
         coordinates(start),
         jac=True,
         method="L-BFGS-B",
-        bounds=Bounds(coordinates(box.lower), coordinates(box.upper)),
+        bounds=library("scipy.optimize").Bounds(coordinates(box.lower), coordinates(box.upper)),
         options={"maxiter": iterations, "maxcor": 30, "ftol": 1e-3 * objective.settings.rtol, "gtol": 0},
     )
     converged = end.status != 1

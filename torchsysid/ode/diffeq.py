@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchsysid.compiler.lanes import retarget
+from torchsysid.core.importing import library
 from torchsysid.ode.eager import EagerSystem
 from torchsysid.ode.engine import Work
 from torchsysid.ode.kernel.control import absolute_tolerance
@@ -29,8 +30,6 @@ _tolerance = retarget(
 
 def solve_with_torchdiffeq(eager: EagerSystem, work: Work, rows: int) -> tuple[Tensor, Tensor]:
     """The states ``[lanes, rows, n]``, and the statuses."""
-    from torchdiffeq import odeint
-
     schedule, job = work.schedule, work.job.cpu().numpy()
     jobs, member = np.unique(job, return_inverse=True)
     times = schedule.rows[:, 0].cpu().numpy()[schedule.row_grid(job, rows)[0]]
@@ -58,7 +57,9 @@ def solve_with_torchdiffeq(eager: EagerSystem, work: Work, rows: int) -> tuple[T
                 "max_step": field.longest,
                 "step_t": points[-1:],
             }
-            path = odeint(field, x, points, rtol=0.0, atol=1.0, method="dopri5", options=options)
+            path = library("torchdiffeq").odeint(
+                field, x, points, rtol=0.0, atol=1.0, method="dopri5", options=options
+            )
             states.append(path[len(points) - 1 - len(inside) : -1])
             x, t = path[-1], stop
     positions = torch.from_numpy(np.searchsorted(grid, times))

@@ -10,6 +10,7 @@ import torch
 
 from torchsysid.compiler.errors import Unsupported, step_aside
 from torchsysid.core.free import FreeParameters
+from torchsysid.core.importing import library
 from torchsysid.data.table import Data
 from torchsysid.models.ode import ODE
 from torchsysid.ode.compiled import Tracers
@@ -89,9 +90,6 @@ class Solver:
 
     def _check_index(self) -> None:
         """Raise unless each algebraic equation can be paired with an algebraic state that it contains."""
-        from scipy.sparse import csr_array
-        from scipy.sparse.csgraph import maximum_bipartite_matching
-
         eager, algebraic = EagerSystem(self.system), list(self.system.declared.algebraic)
         count, device = 1 + len(algebraic), self.system.free.device
         theta, segment = self._probe.theta.expand(count, -1), self.schedule.segments[:1].expand(count, -1)
@@ -103,7 +101,12 @@ class Solver:
                 x[range(1, count), algebraic] += change
                 residuals = eager.rate(theta, zero, zero, x, segment)[:, algebraic]
                 contains |= (residuals[1:] != residuals[:1]).T.cpu().numpy()
-        unpaired = maximum_bipartite_matching(csr_array(contains), perm_type="row") < 0
+        unpaired = (
+            library("scipy.sparse.csgraph").maximum_bipartite_matching(
+                library("scipy.sparse").csr_array(contains), perm_type="row"
+            )
+            < 0
+        )
         if unpaired.any():
             names = [self.system.declared.states[i] for i in np.array(algebraic)[unpaired]]
             raise ValueError(

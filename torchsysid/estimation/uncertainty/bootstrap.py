@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torchsysid.core.box import assign
 from torchsysid.core.free import FreeParameters
+from torchsysid.core.importing import library
 from torchsysid.estimation.monitor import INTERRUPTED, Monitor
 from torchsysid.estimation.parallel import in_order
 from torchsysid.estimation.problem import Problem
@@ -70,12 +71,14 @@ class Bootstrap:
         Where a variance was estimated, they reach as far as Student's t (Hesterberg 2015). For a likelihood,
         whose noise parameters come out too small, they are corrected for bias (Efron 1981).
         """
-        from scipy.special import ndtr, ndtri
-
         frame, information = self.result.to_frame(level), self.result.information
         below = (0.5 + (self.draws < frame["estimate"].to_numpy()).sum(axis=0)) / (1 + len(self.draws))
-        bias = ndtri(below) * information.likelihood * ~information.covariance.on_bound
-        shares = ndtr(2 * bias[:, None] + information.quantile(level) * np.array([-1, 1]))
+        bias = (
+            library("scipy.special").ndtri(below) * information.likelihood * ~information.covariance.on_bound
+        )
+        shares = library("scipy.special").ndtr(
+            2 * bias[:, None] + information.quantile(level) * np.array([-1, 1])
+        )
         ends = np.array(
             [np.quantile(*pair, method="weibull") for pair in zip(self.draws.T, shares, strict=True)]
         ).T

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from torchsysid.core.importing import library
 from torchsysid.data.cells import matches
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.covariance import Covariance, count_columns, roots, squares
@@ -43,11 +44,13 @@ class Information:
 
     def quantile(self, level: float) -> float:
         """How many standard errors reach to each side. Its square is the F or chi-squared quantile."""
-        from scipy.special import ndtri, stdtrit
-
         if not (isinstance(level, numbers.Real) and 0 < level < 1):
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        return float(ndtri(0.5 + level / 2) if math.isinf(self.dof) else stdtrit(self.dof, 0.5 + level / 2))
+        return float(
+            library("scipy.special").ndtri(0.5 + level / 2)
+            if math.isinf(self.dof)
+            else library("scipy.special").stdtrit(self.dof, 0.5 + level / 2)
+        )
 
     def log_likelihood(self, loss: float) -> float:
         """For least squares that of normal errors, at the likeliest variance unless it is known."""

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchsysid.compiler.errors import Unsupported
 from torchsysid.core.calling import ESCAPES, LITERALS, holds_tensor, stack_nested
+from torchsysid.core.importing import library
 from torchsysid.ode.dropin.request import ADAPTIVE
 
 _INTEGERS = (Tensor.__int__, Tensor.__index__)  # they have no gradient to lose
@@ -18,8 +19,7 @@ _INTEGERS = (Tensor.__int__, Tensor.__index__)  # they have no gradient to lose
 
 def hand_over(func: Any, y0: Any, t: Any, **arguments: Any) -> Any:
     """Call torchdiffeq. ``torch.tensor([a * b, c])`` keeps its gradient, and one that is lost raises."""
-    import torchdiffeq
-
+    torchdiffeq = library("torchdiffeq")
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return torchdiffeq.odeint(func, y0, t, **arguments)
     watched = _Watched(func)

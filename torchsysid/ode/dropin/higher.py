@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsysid.core.calling import Calling, stack_nested
+from torchsysid.core.importing import library
 from torchsysid.ode.dropin.request import Request
 from torchsysid.ode.dropin.sites import Traced, traced
 
@@ -25,8 +26,7 @@ class InTorch(NamedTuple):
 
     def __call__(self, inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor | None]:
         """``inputs`` are the times, the flat or only state, and the captured tensors."""
-        import torchdiffeq
-
+        torchdiffeq = library("torchdiffeq")
         self._check()
         further = torch.is_grad_enabled()
         with torch.enable_grad():
