@@ -62,15 +62,16 @@ def _minimise(
         if complete:
             monitor.offer(theta, loss)
         slopes = objective.gradient(theta[None])[0].nan_to_num(0, 0, 0) * box.slope(theta) / stretch
+        optimize = library("scipy.optimize")
         return loss, slopes.cpu().numpy()
 
     size = abs(evaluate(coordinates(start))[0]) or 1.0  # so that the tolerance is relative
-    end = library("scipy.optimize").minimize(
+    end = optimize.minimize(
         lambda point: tuple(part / size for part in evaluate(point)),
         coordinates(start),
         jac=True,
         method="L-BFGS-B",
-        bounds=library("scipy.optimize").Bounds(coordinates(box.lower), coordinates(box.upper)),
+        bounds=optimize.Bounds(coordinates(box.lower), coordinates(box.upper)),
         options={"maxiter": iterations, "maxcor": 30, "ftol": 1e-3 * objective.settings.rtol, "gtol": 0},
     )
     converged = end.status != 1

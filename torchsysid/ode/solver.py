@@ -101,12 +101,9 @@ class Solver:
                 x[range(1, count), algebraic] += change
                 residuals = eager.rate(theta, zero, zero, x, segment)[:, algebraic]
                 contains |= (residuals[1:] != residuals[:1]).T.cpu().numpy()
-        unpaired = (
-            library("scipy.sparse.csgraph").maximum_bipartite_matching(
-                library("scipy.sparse").csr_array(contains), perm_type="row"
-            )
-            < 0
-        )
+        graphs = library("scipy.sparse.csgraph")
+        sparse = library("scipy.sparse")
+        unpaired = graphs.maximum_bipartite_matching(sparse.csr_array(contains), perm_type="row") < 0
         if unpaired.any():
             names = [self.system.declared.states[i] for i in np.array(algebraic)[unpaired]]
             raise ValueError(

@@ -73,12 +73,9 @@ class Bootstrap:
         """
         frame, information = self.result.to_frame(level), self.result.information
         below = (0.5 + (self.draws < frame["estimate"].to_numpy()).sum(axis=0)) / (1 + len(self.draws))
-        bias = (
-            library("scipy.special").ndtri(below) * information.likelihood * ~information.covariance.on_bound
-        )
-        shares = library("scipy.special").ndtr(
-            2 * bias[:, None] + information.quantile(level) * np.array([-1, 1])
-        )
+        special = library("scipy.special")
+        bias = special.ndtri(below) * information.likelihood * ~information.covariance.on_bound
+        shares = special.ndtr(2 * bias[:, None] + information.quantile(level) * np.array([-1, 1]))
         ends = np.array(
             [np.quantile(*pair, method="weibull") for pair in zip(self.draws.T, shares, strict=True)]
         ).T

@@ -46,10 +46,11 @@ class Information:
         """How many standard errors reach to each side. Its square is the F or chi-squared quantile."""
         if not (isinstance(level, numbers.Real) and 0 < level < 1):
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+        special = library("scipy.special")
         return float(
-            library("scipy.special").ndtri(0.5 + level / 2)
+            special.ndtri(0.5 + level / 2)
             if math.isinf(self.dof)
-            else library("scipy.special").stdtrit(self.dof, 0.5 + level / 2)
+            else special.stdtrit(self.dof, 0.5 + level / 2)
         )
 
     def log_likelihood(self, loss: float) -> float:
