@@ -62,10 +62,10 @@ def _minimise(
         if complete:
             monitor.offer(theta, loss)
         slopes = objective.gradient(theta[None])[0].nan_to_num(0, 0, 0) * box.slope(theta) / stretch
-        optimize = library("scipy.optimize")
         return loss, slopes.cpu().numpy()
 
     size = abs(evaluate(coordinates(start))[0]) or 1.0  # so that the tolerance is relative
+    optimize = library("scipy.optimize")
     end = optimize.minimize(
         lambda point: tuple(part / size for part in evaluate(point)),
         coordinates(start),
