@@ -1,8 +1,10 @@
 import multiprocessing
 import os
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 import pytest
+import torch
 
 import torchsysid as sysid
 from tests.results.test_long_fits import DATA, outcome
@@ -55,6 +57,19 @@ def test_a_process_pool_gives_the_same_answers(cycle, pool):
     assert everything(cycle, pool) == everything(cycle, None)
 
 
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_pool_that_forks_after_torch_has_used_its_threads_does_not_hang(cycle):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        torch.ones(10**6).exp()
+        with ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("fork")) as executor:
+            assert everything(cycle, executor) == everything(cycle, None)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_process_pool_gives_the_same_state_space_fit(pool):
     options = {"seed": 0, "max_evaluations": 30, "particles": 200}
     remote, local = (sysid.fit(Shifted(), SERIES, executor=executor, **options) for executor in (pool, None))
@@ -74,6 +89,26 @@ def test_a_worker_that_holds_another_model_is_noticed(pool, monkeypatch):
     monkeypatch.setattr(LynxHare, "t0", 1899)  # workers import the class afresh
     with pytest.raises(RuntimeError, match="differ on a worker"):
         sysid.fit(LynxHare(), DATA, seed=0, executor=pool)
+
+
+class Breaking(ThreadPoolExecutor):
+    """Like a process pool whose worker dies in the second job."""
+
+    jobs = 0
+
+    def submit(self, function, *args):
+        self.jobs += 1
+        return super().submit(function if self.jobs == 1 else self.died, *args)
+
+    def died(self, *args):
+        raise BrokenProcessPool("a worker died")
+
+
+def test_a_broken_pool_costs_only_time(cycle):
+    result = sysid.fit(cycle(), DATA, seed=0)
+    with Breaking(1) as executor, pytest.warns(UserWarning, match="executor broke"):
+        draws = result.bootstrap(200, seed=0, executor=executor).draws
+    assert (draws == result.bootstrap(200, seed=0).draws).all()
 
 
 class Sabotaged(Executor):

@@ -86,7 +86,7 @@ def test_every_method_resumes_after_ctrl_c_with_the_same_model(tmp_path, solves,
     options, model = {"method": method, "seed": 0, **options}, LynxHare()
     unbroken = sysid.fit(LynxHare(), DATA, **options)
     options["checkpoint"] = tmp_path / "checkpoint"
-    stopped = sysid.fit(model, DATA, callback=interrupt_at(2), **options)
+    stopped = sysid.fit(model, DATA, callback=interrupt_at(1 if method == "gpo" else 2), **options)
     assert not stopped.converged and "interrupted" in stopped.message
     assert torch.equal(model.x0, stopped.params["x0"]) and stopped.loss == pytest.approx(
         stopped.history[-1][1], rel=0.01

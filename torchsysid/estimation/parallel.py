@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, wait
+from concurrent.futures import BrokenExecutor, Executor, wait
 from typing import TypeVar
 
 import cloudpickle
+import torch
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
+_IMPORTED_BY = os.getpid()
 
 
 def in_order(
@@ -28,17 +33,24 @@ def in_order(
         yield from map(function, jobs)
         return
     check_executor(executor)
-    packed, futures = cloudpickle.dumps(function), []
+    packed, jobs, futures, done = cloudpickle.dumps(function), list(jobs), [], 0
     try:
         for job in jobs:
-            futures.append(executor.submit(_unpack_and_run, packed, cloudpickle.dumps(job)))
+            futures.append(executor.submit(_unpack_and_run, packed, cloudpickle.dumps(job), uuid.uuid4().hex))
         for future in futures:
             while not wait([future], timeout=0.2).done and not future.cancelled():
                 waiting()
             yield cloudpickle.loads(future.result())
+            done += 1
+    except BrokenExecutor as error:
+        warnings.warn(
+            f"the executor broke, so the remaining work runs in this process: {error}", stacklevel=2
+        )
     finally:
         for future in futures:
             future.cancel()
+    for job in jobs[done:]:
+        yield cloudpickle.loads(_unpack_and_run(packed, cloudpickle.dumps(job), ""))
 
 
 def check_executor(executor: object) -> None:
@@ -60,5 +72,8 @@ def spread(
     return list(in_order(executor, function, jobs))
 
 
-def _unpack_and_run(function: bytes, job: bytes) -> bytes:
+def _unpack_and_run(function: bytes, job: bytes, token: str) -> bytes:
+    """``token`` keeps Dask from taking this call for an equal one that it is just cancelling."""
+    if os.getpid() != _IMPORTED_BY:
+        torch.set_num_threads(1)  # a forked worker would wait for ever for its parent's OpenMP threads
     return cloudpickle.dumps(cloudpickle.loads(function)(cloudpickle.loads(job)))  # type: ignore[no-any-return]
