@@ -14,6 +14,7 @@ from tests.filtering.linear_gaussian import (
     Scalar,
     Simulator,
     assert_unbiased,
+    kalman,
     repeated,
     scalar_data,
     scalar_truth,
@@ -124,3 +125,25 @@ def test_bands_do_not_collapse_on_a_long_series(simulated):
     assert smoothed.mean.shape == smoothed.upper.shape == (600,)
     assert np.mean(smoothed.std[:100].numpy() / truth["deviation"][:100, 0]) == pytest.approx(1, abs=0.06)
     assert np.std(smoothed.mean.numpy() - truth["smoothed"][:, 0]) < 0.25 * truth["deviation"].mean()
+
+
+def test_bands_hold_where_the_transition_has_hardly_any_noise():
+    f, spread = np.array([[1.0, 1], [0, 0.9]]), np.array([1e-6, 0.3])
+
+    class Integrated(Scalar):
+        def initial(self):
+            return Normal(torch.zeros(2), 1)
+
+        def transition(self, t, x):
+            return Normal(torch.tensor(f) @ x, torch.tensor(spread))
+
+        def observe(self, t, x):
+            return Normal(x[0], 1)
+
+    frame = sysid.simulate(Integrated(), np.arange(300), seed=0)
+    truth = kalman(
+        frame[["y"]].to_numpy(), f, np.diag(spread**2), np.eye(1, 2), np.eye(1), np.zeros((300, 2))
+    )
+    smoothed = sysid.particle_filter(Integrated(), sysid.Data(frame), particles=2000, seed=0).smooth()
+    assert np.mean(smoothed.std[:100].numpy() / truth["deviation"][:100]) == pytest.approx(1, abs=0.08)
+    assert np.std((smoothed.mean.numpy() - truth["smoothed"]) / truth["deviation"]) < 0.3

@@ -135,7 +135,7 @@ class FilterLikelihood:
         if (
             isinstance(count, bool)
             or not isinstance(count, numbers.Real)
-            or not 1 <= count < math.inf
+            or not 1 <= float(count) < math.inf
             or count % 1
         ):
             raise ValueError(f"particles must be a positive whole number, not {count!r}")

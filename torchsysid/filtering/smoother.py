@@ -1,7 +1,7 @@
 """The hidden states given all the rows, from a filter's history.
 
 Where the transition has a density, whole paths are drawn backwards: each starts from its own ancestor and
-tries others by Metropolis steps, at a cost linear in the particles (Bunch and Godsill 2013). Otherwise only
+tries others by Metropolis steps, at a cost linear in the particles (Dau and Chopin 2022). Otherwise only
 the ancestors are known, and they die out; so each row is read at the longest lag that leaves enough of them.
 """
 
@@ -21,6 +21,8 @@ from torchsysid.filtering.series import Series
 TRIES = 4
 #: Rows after which the ancestors are read in any case. It keeps the cost linear in the rows.
 LONGEST_LAG = 200
+#: The next few rows tell most about a state, and are worth a quarter of the usual sample size.
+SHORT_LAG = 8
 
 
 class Smoothed(NamedTuple):
@@ -90,7 +92,9 @@ def _lagged(filtered: Tensor, parents: Tensor, enough: float) -> Tensor:
         shares = filtered.new_zeros(ancestors.shape).scatter_add_(
             1, ancestors, filtered[t].expand_as(ancestors)
         )
-        closed = int((_size(shares) < enough).sum().clamp(max=len(shares) - 1))
+        lags = torch.arange(len(shares) - 1, 0, -1, device=shares.device)
+        needed = torch.where(lags > SHORT_LAG, enough, enough / 4)
+        closed = int((_size(shares[:-1]) < needed).long().cumprod(0).sum())
         closed = max(closed, len(shares) - 1 - LONGEST_LAG)
         ancestors, oldest = ancestors[closed:], oldest + closed
         weights[oldest : t + 1] = shares[closed:]
