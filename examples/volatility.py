@@ -46,7 +46,7 @@ for method in ("spsa", "gpo"):
 result.plot().savefig("volatility.png", dpi=150)
 
 # The model holds GPO's estimate. The sampler is exact with any number of particles, so few will do.
-posterior = sysid.sample_posterior(model, data, draws=500, refit=False, particles=200, seed=0)
+posterior = sysid.sample_posterior(model, data, refit=False, particles=200, seed=0)
 print(posterior)
 posterior.plot().savefig("volatility_posterior.png", dpi=150)
 print("Saved the plots as volatility.png and volatility_posterior.png")

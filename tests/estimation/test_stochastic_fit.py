@@ -93,11 +93,12 @@ def test_a_seed_fixes_the_fit_and_the_global_generator_is_left_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_an_interrupt_keeps_the_estimate_so_far(monkeypatch):
+@pytest.mark.parametrize("after", [70, 105])  # in the first search, and early in the second
+def test_an_interrupt_keeps_the_estimate_so_far(monkeypatch, after):
     spend = Monitor.spend
 
     def interrupted(self, count):
-        if self.evaluations > 70:
+        if self.evaluations > after:
             raise KeyboardInterrupt
         spend(self, count)
 

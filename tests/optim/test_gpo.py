@@ -72,6 +72,14 @@ def test_the_estimate_is_the_minimum_of_the_mean_and_not_the_luckiest_evaluation
     assert abs(x.item() - 0.3) < 0.015
 
 
+def test_without_noise_no_step_leaves_a_worse_estimate():
+    x = unit(20)
+    optimizer, losses = GPO([x], seed=0), [(7 * x).sin().sum().item()]
+    for _ in range(10):
+        losses.append(optimizer.step(lambda: (7 * x).sin().sum()).item())
+        assert losses[-1] == (7 * x).sin().sum().item() <= losses[-2]
+
+
 def test_finds_a_minimum_on_a_bound_and_one_far_below_the_upper_bound():
     x = sysid.Parameter([0.05, 0.05], bounds=(0, 0.1))
     minimise(lambda x: 1e3 * x[0] + (x[1] / 2e-5 - 1).square().log1p(), x, 250)

@@ -73,11 +73,13 @@ def _by_gpo(searcher: Searcher, local: bool) -> Finding:
     for _ in range(1 if local else MOST_SEARCHES):
         ends.append(finish(searcher.new_search(0.1 if local else 1.0), allowance))
         ends.sort(key=lambda end: end.repeats.loss)
-        searcher.bar = ends[0].repeats.loss
-        if _agreeing(ends) > 1 or monitor.remaining < allowance or searcher.bar == math.inf:
+        searcher.quiet = False
+        searcher.report(ends[0].search.estimate, ends[0].repeats.loss)
+        searcher.quiet = True
+        if _agreeing(ends) > 1 or monitor.remaining < allowance or ends[0].repeats.loss == math.inf:
             break
 
-    agreed, searcher.bar = _agreeing(ends), math.inf
+    agreed, searcher.quiet = _agreeing(ends), False
     for extension in range(MOST_EXTENSIONS + 1):
         search, repeats, particles = ends[0]
         searcher.latest = search

@@ -27,7 +27,7 @@ class Searcher:
     Attributes:
         allowance: the evaluations that one GPO search of a likelihood should need.
         trail: ``(evaluations, physical values)`` of each estimate so far.
-        bar: an estimate is reported only if its loss is below this, as that of an earlier search.
+        quiet: whether to report no estimates, because an earlier search has left a better-founded one.
     """
 
     def __init__(self, problem: Problem, monitor: Monitor, seed: int) -> None:
@@ -42,7 +42,7 @@ class Searcher:
         n = len(self.start)
         self.allowance = min(max(100, 40 * n + 2 * n * n), 3000)
         self.trail: list[tuple[int, Tensor]] = []
-        self.bar = math.inf
+        self.quiet = False
         self.latest: Search | None = None
 
     def score(self, points: Tensor, batch: Any = None) -> Tensor:
@@ -61,7 +61,7 @@ class Searcher:
 
     def report(self, estimate: Tensor, loss: float) -> None:
         """Make this the estimate so far. Under noise a later one is better, whatever its loss."""
-        if loss < self.bar:
+        if loss < math.inf and not self.quiet:
             theta = self.box.from_unit(estimate)
             self.trail.append((self.monitor.evaluations, theta))
             self.monitor.loss = math.inf

@@ -21,8 +21,9 @@ class GPO(BoxOptimizer):
 
     The method is that of Dahlin and Lindsten (2014), "Particle filter-based Gaussian process optimisation
     for parameter inference": evaluate where the confidence bound is best, and take the optimum of the
-    posterior mean as the estimate. The first step scores an initial design, each later one
-    ``population`` points. It is meant for up to about ten parameters.
+    posterior mean as the estimate, or the best evaluation for as long as the noise is negligible. The
+    first step scores an initial design, each later one ``population`` points. It is meant for up to
+    about ten parameters.
 
     ``GPO(params, zoom=False, population=1, initial=20, debias=False)`` is the plain published loop.
 

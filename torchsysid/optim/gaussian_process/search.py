@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _CANDIDATES = 300
 _LEAST_LEVEL = 10.0  # in standard deviations of the noise: closer in, the slope would drown in it
 _MARGIN = 4.0  # in the same unit: means this close to the lowest count as equal
+_NEGLIGIBLE = 0.02  # noise, as a share of the level
 _SUCCESS = 0.6  # the share of new points that should fall under the level
 
 
@@ -195,6 +196,8 @@ class Search:
         unsafe = cautious[0] > cautious[1] + noise or self._near_failure(region, anchors, len(minimum) + 1)[0]
         self.estimate = anchors[int(unsafe)]
         self.loss = landscape.to_loss(mean[int(unsafe)]).item()
+        if settings.zoom and self.true_noise < _NEGLIGIBLE * self.level:  # then no evaluation is merely lucky
+            self.estimate, self.loss = self.points[self.losses.argmin()], self.losses.min().item()
         self.promising, self.promised = candidates, landscape.to_loss(cautious)
 
         # The plain bound heaps points on the estimate, where they say little about the slope.
