@@ -46,9 +46,10 @@ class Bowl:
 
     @property
     def gain(self) -> float:
-        """How far the loss would fall on the way to the quadratic's minimum, or across a flat direction."""
-        curvature = self.curvature.clamp(min=self.slope.abs() / 3 + 1e-300)
-        return (self.slope.square() / (2 * curvature)).sum().item()
+        """How far the loss would fall towards the quadratic's minimum, as far out as it was measured."""
+        slope, curvature = self.slope.abs(), self.curvature.clamp(min=1e-300)
+        step = (slope / curvature).clamp(max=1)
+        return (slope * step - curvature * step.square() / 2).sum().item()
 
     def seen_from(self, offset: Tensor) -> Bowl:
         """The same quadratic around a centre moved by ``offset``."""
