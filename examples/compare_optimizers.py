@@ -226,9 +226,9 @@ def plot(results, axes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--full", action="store_true", help="5 seeds, 1,000 evaluations and 6 steps to try")
+    parser.add_argument("--full", action="store_true", help="5 seeds, 1,000 evaluations and 7 steps to try")
     if parser.parse_args().full:
-        budget, seeds, steps = 1000, range(5), (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
+        budget, seeds, steps = 1000, range(5), (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)
     else:
         budget, seeds, steps = 150, range(1), (0.01, 0.1)
     figure, axes = plt.subplots(2, 4, figsize=(17, 8), layout="constrained")
