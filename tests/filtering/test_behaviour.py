@@ -171,6 +171,26 @@ def test_noise_from_numpy_is_not_frozen():
     )
 
 
+@pytest.mark.filterwarnings("ignore::torchsysid.compiler.errors.NotCompiledWarning")
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+@pytest.mark.parametrize("held", [True, False])
+def test_numpy_noise_in_a_late_branch_is_not_frozen(held, engine):
+    rng = np.random.default_rng(0)
+
+    def from_closure(self, t, x):
+        return x + rng.normal() if t > 1 else x
+
+    def from_attribute(self, t, x):
+        return x + self.rng.normal() if t > 1 else x
+
+    model = scalar_with(initial=lambda self: 0.0, transition=from_attribute if held else from_closure)
+    if held:
+        model.rng = rng
+    result = sysid.particle_filter(model, series(0, 0, 1), particles=300, seed=0, engine=engine)
+    assert result.ess[2] < 250
+    assert result.row_log_likelihoods[2].item() == pytest.approx(st.norm(0, 1.49**0.5).logpdf(1), abs=0.25)
+
+
 @engines
 def test_python_branches_on_the_state_and_the_row(engine):
     def transition(self, t, x):
@@ -260,6 +280,15 @@ def test_simulate_follows_the_model_in_the_order_of_the_rows():
     first, second = (sysid.simulate(Bootstrap(), sysid.Data(table), seed=3) for _ in range(2))
     assert list(first) == ["t", "position", "speed", "a", "b"]
     assert first.equals(second)
+
+
+def test_a_mixture_whose_outputs_share_their_weights_can_be_simulated():
+    def observe(self, t, x):
+        parts = dist.Normal(torch.tensor([[0.0, 10], [0, 10]]), 0.1)
+        return dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), parts)
+
+    frame = sysid.simulate(scalar_with(observe=observe, outputs=("a", "b")), np.arange(100), seed=0)
+    assert 0.25 < np.mean(abs(frame["a"] - frame["b"]) > 5) < 0.75
 
 
 class Unweighable(Guided):

@@ -27,8 +27,16 @@ class Population:
         The last is a log weight. It is minus infinity for a particle that failed a check, or gave NaN.
         """
         zeros = self.local.new_zeros(states[0].shape[:2])
+        results: list[Tensor] = []
+
+        def attempt() -> None:
+            results[:] = Batched(partial(self._candidate, piece, row))(self.local, zeros, *states)
+
         with torch.no_grad():
-            *values, weight, valid = Batched(partial(self._candidate, piece, row))(self.local, zeros, *states)
+            if self.step.foreign_noise or self.step.foreign.used_by(attempt):
+                self.step.foreign_noise = True
+                attempt()
+        *values, weight, valid = results
         valid = valid & ~weight.isnan()
         for value in values:
             valid &= value.reshape(*valid.shape, -1).isfinite().all(-1)

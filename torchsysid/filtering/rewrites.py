@@ -46,8 +46,10 @@ def _look_up(table: Tensor, index: Any) -> Tensor:
 
 
 def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if not 0 < input.ndim == index.ndim or input.numel() > LARGEST_TABLE:
+        return input.gather(dim, index)
     options, positions = input.movedim(dim, -1), index.movedim(dim, -1)
-    if not input.ndim or input.numel() > LARGEST_TABLE or options.shape[:-1] != positions.shape[:-1]:
+    if options.shape[:-1] != positions.shape[:-1]:
         return input.gather(dim, index)
     chosen = _is_at(positions, options.shape[-1])
     return torch.where(chosen, options[..., None, :], 0).sum(-1).movedim(-1, dim).to(input.dtype)

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-import pickle
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -16,8 +13,9 @@ from torch.distributions import Distribution
 from torchsysid.core.calling import Calling, stack_nested
 from torchsysid.core.free import FreeParameters
 from torchsysid.filtering.drawing import Drawing
+from torchsysid.filtering.foreign import ForeignGenerators
 from torchsysid.filtering.series import Series
-from torchsysid.models.measurement import entrywise, log_density
+from torchsysid.models.measurement import draw, entrywise, log_density
 from torchsysid.models.state_space import StateSpace
 
 #: (t, y, u, the particle's tensors) -> its new tensors, if any, and a log weight
@@ -32,7 +30,7 @@ class Step:
     Attributes:
         shape, dtype: of the state. It is float64 unless the model keeps it an integer.
         has_density: whether ``transition`` returns a distribution.
-        foreign_noise: whether the model draws from a generator that is not torch's, such as NumPy's.
+        foreign_noise: whether the model has been seen to draw from a generator that is not torch's.
         rejection: the last error with which the model refused a particle on the torch engine.
     """
 
@@ -41,7 +39,6 @@ class Step:
         t, y, u = series.row(0, 0)
         generator = torch.Generator(free.device)
         local, trials = free.local(free.values()[None], torch.zeros(1, dtype=torch.int64))[0], []
-        before = _foreign_state()
         for _ in range(3):
             with (
                 torch.no_grad(),
@@ -55,9 +52,9 @@ class Step:
                 self.dtype = torch.int64 if _is_whole(first) and _is_whole(second) else torch.float64
                 (weight,) = self.weigh(t, torch.ones_like(y), u, self._state(second, "transition"))
                 trials.append(torch.cat([part.double().reshape(-1) for part in (first, second, weight)]))
-        self.rejection = ""
+        self.rejection, self.foreign = "", ForeignGenerators(model)
         self.has_density = isinstance(law, Distribution)
-        self.foreign_noise = _foreign_state() != before or not all(
+        self.foreign_noise = not all(
             torch.allclose(trial, trials[0], rtol=1e-12, atol=0, equal_nan=True) for trial in trials
         )
         if self.declared.guided and not self.has_density:
@@ -88,7 +85,7 @@ class Step:
     def guide(self, t: Tensor, y: Tensor, u: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The next state, from the proposal, with the log weight that makes up for that."""
         proposal = _law(self._call("proposal", u, t, x, y), "proposal")
-        drawn = proposal.sample()
+        drawn = draw(proposal)
         new = self._state(drawn, "proposal")
         return new, self.density(t, y, u, x, new)[0] - proposal.log_prob(drawn).sum()
 
@@ -110,7 +107,7 @@ class Step:
 
     def measure(self, t: Tensor, y: Tensor, u: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """A random measurement."""
-        return _law(self._call("observe", u, t, x), "observe").sample().double().reshape(-1), torch.zeros(())
+        return draw(_law(self._call("observe", u, t, x), "observe")).double().reshape(-1), torch.zeros(())
 
     def _call(self, method: str, u: Tensor, *args: Tensor) -> Any:
         # Copies, because a simulator may well update its arguments in place.
@@ -125,11 +122,6 @@ class Step:
                 "The state must keep its size"
             )
         return value.reshape(self.shape).to(self.dtype)
-
-
-def _foreign_state() -> tuple[Any, ...]:
-    """Of the global generators of Python and NumPy. Repeated trials miss draws that are mostly equal."""
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _is_whole(value: Tensor) -> bool:
@@ -151,7 +143,7 @@ def _law(value: Any, method: str) -> Distribution:
 
 def _drawn(value: Any, method: str) -> Tensor:
     if isinstance(value, Distribution):
-        return _law(value, method).sample()
+        return draw(_law(value, method))
     try:
         return stack_nested(value)
     except TypeError:

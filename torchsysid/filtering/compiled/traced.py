@@ -32,8 +32,6 @@ class Traced:
         self.signature = FreeParameters.signature(model), series.declared
         weak: Any = weakref.proxy(model)  # or the model would never be freed
         self.step = step = Step(weak, free, series)
-        if step.foreign_noise:
-            raise Unsupported("random numbers that do not come from torch")
         declared = series.declared
         lengths = {"p": free.index.shape[1], "y": len(declared.outputs), "u": len(declared.inputs)}
         p, y, u = (torch.ones(length, dtype=torch.float64, device="cpu") for length in lengths.values())
@@ -44,7 +42,13 @@ class Traced:
             Tracer(_drawing(getattr(step, name)), inputs, p, free.stand_ins, step.model, random=True)
             for name in names
         ]
-        traces = [tracer() for tracer in self._tracers]
+        traces: list[Trace] = []
+
+        def trace_every_branch() -> None:
+            traces[:] = [tracer() for tracer in self._tracers]
+
+        if step.foreign_noise or step.foreign.used_by(trace_every_branch):
+            raise Unsupported("random numbers that do not come from torch")
         self.constants = np.array([*(value for trace in traces for value in trace.constants), 0.0])
         self.program = _program(
             tuple((name, t.structure, len(t.constants)) for name, t in zip(names, traces, strict=True)),
