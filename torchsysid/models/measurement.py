@@ -19,9 +19,9 @@ def entrywise(law: Distribution) -> Distribution:
     return entrywise(law.base_dist) if isinstance(law, dist.Independent) else law
 
 
-def draw(law: Distribution) -> Tensor:
-    """One sample. Torch cannot draw from a mixture whose entries share their weights until it is expanded."""
-    return (law.expand(law.batch_shape) if isinstance(law, dist.MixtureSameFamily) else law).sample()
+def draw(law: Distribution, shape: tuple[int, ...] = ()) -> Tensor:
+    """A sample. Torch cannot draw from a mixture whose entries share their weights until it is expanded."""
+    return (law.expand(law.batch_shape) if isinstance(law, dist.MixtureSameFamily) else law).sample(shape)
 
 
 def log_density(law: Distribution, y: Tensor, present: Tensor) -> Tensor:
