@@ -69,15 +69,16 @@ class Case:
     def with_scipy(self, p, rtol):
         return odeint(self.compiled, self.start, self.times, (p,), rtol=rtol, atol=rtol / 100, mxstep=10**5)
 
-    def with_diffrax(self, p, rtol, adjoint):
+    def with_diffrax(self, p, rtol, times, adjoint):
         term, slope = diffrax.ODETerm, self.slope_in(jnp)
         return diffrax.diffeqsolve(
             term(lambda t, x, p: slope(x, t, p)),
             diffrax.Kvaerno5() if self.stiff else diffrax.Tsit5(),
             *(0, 10, None, self.start, p),
-            saveat=diffrax.SaveAt(ts=self.times),
+            saveat=diffrax.SaveAt(ts=times),
             stepsize_controller=diffrax.PIDController(rtol, rtol / 100),
             adjoint=adjoint,
+            throw=False,
         ).ys
 
     @cached_property
@@ -145,22 +146,28 @@ def race(work, ours, truth, peers):
 
 
 def simulation(case):
-    model = Model(case, case.truth)
+    model, times = Model(case, case.truth), jnp.asarray(case.times)
     jitted = jax.jit(partial(case.with_diffrax, adjoint=diffrax.ForwardMode()))
     peers = {
         "SciPy `odeint`, Numba": partial(case.with_scipy, case.truth),
-        "diffrax": lambda r: np.asarray(jitted(case.truth, r)),
+        "diffrax": lambda r: np.asarray(jitted(case.truth, r, times)),
     }
     ours = lambda: sysid.simulate(model, case.times).to_numpy()[:, 1:]  # noqa: E731
     return race(f"`simulate`: {case.name}", ours, case.with_scipy(case.truth, 1e-13), peers)
 
 
+def by_differences(case, point, rtol):
+    steps = np.diag(1e-4 * point)
+    up, down = ([((case.with_scipy(point + s, rtol) - case.measured) ** 2).sum() for s in sign * steps] for sign in (1, -1))
+    return (np.array(up) - down) / (2e-4 * point)
+
+
 def gradient(case):
-    point = 1.1 * case.truth
+    point, record = 1.1 * case.truth, (jnp.asarray(case.times), jnp.asarray(case.measured))
     problem = sysid.Problem(Model(case, point), case.data())
 
-    def loss(adjoint, p, rtol):
-        return ((case.with_diffrax(p, rtol, adjoint) - case.measured) ** 2).sum()
+    def loss(adjoint, p, rtol, times, measured):
+        return ((case.with_diffrax(p, rtol, times, adjoint) - measured) ** 2).sum()
 
     def ours():
         problem.closure()()
@@ -171,8 +178,10 @@ def gradient(case):
         partial(loss, diffrax.RecursiveCheckpointAdjoint()),
     )
     jitted = jax.jit(jax.jacfwd(forward) if len(point) < 10 else jax.grad(reverse))
-    peer = {"diffrax": lambda rtol: np.asarray(jitted(point, rtol))}
-    return race(f"loss and gradient: {case.name}", ours, peer["diffrax"](1e-12), peer)
+    peer = {"diffrax": lambda rtol: np.asarray(jitted(point, rtol, *record))}
+    if case.stiff:  # there diffrax needs seconds, and cannot reach our accuracy in its default number of steps
+        peer = {"SciPy `odeint`, Numba, central differences": partial(by_differences, case, point)}
+    return race(f"loss and gradient: {case.name}", ours, next(iter(peer.values()))(1e-13), peer)
 
 
 def with_least_squares(case, measured):

@@ -80,7 +80,7 @@ def test_each_method_leaves_the_optimum_in_the_model(options, rtol):
     np.testing.assert_allclose(model.k.detach(), BEST, rtol=rtol)
 
 
-@pytest.mark.parametrize("bounds", [None, (0, None), (-1e6, 1e6), (1e-12, 1e12)], ids=str)
+@pytest.mark.parametrize("bounds", [None, (0, None), (-1e6, 1e6), (1e-12, 1e12), (0, 1e30)], ids=str)
 def test_open_and_very_wide_bounds(bounds):
     np.testing.assert_allclose(sysid.fit(decay(bounds=bounds), DATA, seed=0).params["k"], BEST, rtol=1e-6)
 
@@ -207,3 +207,23 @@ def test_error_says_why_all_candidates_failed():
 def test_unknown_options_are_rejected(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sysid.fit(decay(), DATA, **options)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_parameter_that_acts_in_one_experiment_of_a_hundred(seed):
+    t, forced = np.tile(np.linspace(0, 10, 60), 100), np.arange(6000) // 60 == 37
+    model = ode(
+        lambda k, t, x, u: u * torch.sin(k[1] * t) - k[0] * x,
+        [1.0],
+        k=[0.5, 7.0],
+        bounds=(0.1, 30),
+        inputs=("u",),
+    )
+    table = {"experiment": np.arange(6000) // 60, "t": t, "u": 5.0 * forced}
+    table["x"] = sysid.simulate(model, sysid.Data(table))["x"] + np.random.default_rng(0).normal(
+        0, 0.01, 6000
+    )
+    model.k.data.fill_(15)
+    np.testing.assert_allclose(
+        sysid.fit(model, sysid.Data(table), seed=seed).params["k"], [0.5, 7], rtol=0.01
+    )

@@ -92,3 +92,14 @@ def test_gradient_of_the_overflowing_tanks(engine):
     expected = (precise.losses(theta + steps) - precise.losses(theta - steps)) / 2e-5
     found = sysid.Problem(model, data, engine=engine).objective().gradient(theta[None])[0] * theta
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5 * expected.abs().max())
+
+
+def test_band_of_a_state_is_not_stepped_over(engine):
+    model = ode(lambda k, t, x: torch.stack([((x[1] > 50) & (x[1] < 60)) * 1.0, k[0]]), [0.0, 0.0])
+    assert sysid.simulate(model, [100.0], engine=engine)["x"][0] == pytest.approx(10, rel=1e-5)
+
+
+def test_inputs_of_different_degrees(engine):
+    model = ode(lambda k, t, x, u: u.prod().reshape(1), [0.0], inputs=("a", "b"), interpolate={"a": "linear"})
+    frame = sysid.simulate(model, sysid.Data({"t": [0, 1, 2], "a": [0, 2, 4], "b": [1, 3, 5]}), engine=engine)
+    np.testing.assert_allclose(frame["x"], [0, 1, 10])

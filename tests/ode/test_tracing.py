@@ -1,5 +1,6 @@
 """The compiled engine gives the eager answer, or steps aside."""
 
+import collections
 import math
 import warnings
 
@@ -173,3 +174,97 @@ def test_torchscript_with_free_parameters_is_refused():
     model.net = torch.jit.script(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="TorchScript"):
         sysid.Problem(model, zeros([1.0]))
+
+
+def test_legacy_new_is_not_frozen():
+    model = ode(lambda k, t, x: x.new([-k[0] * x[0], -k[1].exp() * x[1]]), [1.0, 1.0], k=[0.5, 0.2])
+    found = loss_and_gradient(sysid.Problem(model, DATA, engine="compiled"))
+    np.testing.assert_allclose(np.hstack(found), np.hstack(exact(decay, [0.5, 0.2])), rtol=1e-6)
+
+
+SPARSE = torch.eye(2, dtype=torch.float64).to_sparse()
+UNTRACEABLE = {
+    "torch.func": (lambda k, t, x: written(k, t, torch.func.grad(lambda v: v.square().sum() / 2)(x)), 1e-6),
+    "sparse": (lambda k, t, x: written(k, t, SPARSE @ x), 1e-6),
+    "float32 constructor": (lambda k, t, x: torch.Tensor([-k[0] * x[0], -k[1].exp() * x[1]]), 1e-4),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_untraceable_models_step_aside(name):
+    rate, rtol = UNTRACEABLE[name]
+    with pytest.warns(NotCompiledWarning):
+        found = loss_and_gradient(sysid.Problem(ode(rate, [1.0, 1.0], k=[0.5, 0.2]), DATA))
+    np.testing.assert_allclose(np.hstack(found), np.hstack(exact(decay, [0.5, 0.2])), rtol=rtol)
+
+
+@pytest.mark.parametrize("count", [2, 50])
+@pytest.mark.parametrize("cut", [lambda k: k, lambda k: k.data, lambda k: torch.cat([k[:1].detach(), k[1:]])])
+def test_torch_engine_is_not_misled_by_what_autograd_cannot_see(cut, count):
+    k = [1.0] + [0.01] * (count - 1)
+    found = loss_and_gradient(
+        sysid.Problem(ode(lambda k, t, x: -cut(k).sum() * x, [1.0], k=k), zeros([1.0]), engine="torch")
+    )
+    np.testing.assert_allclose(
+        np.hstack(found), np.hstack(exact(lambda k: torch.exp(-2 * k.sum()), k)), rtol=1e-5
+    )
+
+
+def test_torch_engine_refuses_the_gradient_of_a_model_that_has_changed():
+    model = Changing(lambda: 1.0)
+    loss = sysid.Problem(model, zeros([1.0]), engine="torch").loss()
+    model.number = 2.0
+    with pytest.raises(RuntimeError, match="changed between"):
+        loss.backward()
+
+
+def test_memory_in_an_attribute_is_refused():
+    def rate(k, t, x):
+        if x[0] > 2:
+            model.heating = False
+        return k * model.heating - 0.1 * x
+
+    model = ode(rate, [0.0], heating=True)
+    with pytest.raises(RuntimeError, match="has memory"):
+        sysid.Problem(model, zeros([5.0]))
+    assert model.heating
+
+
+@pytest.mark.parametrize("where", ["list", "class"])
+def test_unregistered_parameter_is_refused(where):
+    model, lost = ode(lambda k, t, x: -x, [1.0]), sysid.Parameter(1.0)
+    setattr(*((model, "rates", [lost]) if where == "list" else (type(model), "rates", lost)))
+    with pytest.raises(TypeError, match="rates holds a parameter"):
+        sysid.Problem(model, zeros([1.0]))
+
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "gather", [torch.tensor, lambda ks: torch.tensor(data=list(ks)), lambda ks: torch.stack(Pair(*ks))]
+)
+def test_parameters_in_other_containers_are_followed(gather, engine):
+    model = ode(lambda k, t, x: -gather(model.rates) * x, [1.0, 1.0])
+    model.rates = torch.nn.ParameterList([sysid.Parameter(1.0), sysid.Parameter(1.0)])
+    loss = sysid.Problem(model, DATA, engine=engine).losses([[1, 2, 3]])
+    assert loss.item() == pytest.approx(math.exp(-4) + math.exp(-6), rel=1e-6)
+
+
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+def test_parameter_that_cannot_be_replaced_is_refused(engine):
+    model = ode(lambda k, t, x: -alias * x, [1.0])
+    alias = model.k.detach()
+    with pytest.raises(RuntimeError, match="cannot be varied"):
+        sysid.Problem(model, zeros([1.0]), engine=engine)
+
+
+def test_sequence_that_changes_in_place_is_not_stale():
+    rates = collections.deque([1.0])
+    problem = sysid.Problem(
+        ode(lambda k, t, x: -k * torch.tensor(rates) * x, [1.0]), zeros([1.0]), engine="compiled"
+    )
+    problem.loss()
+    rates[0] = 2.0
+    assert problem.loss().item() == pytest.approx(math.exp(-4), rel=1e-6)

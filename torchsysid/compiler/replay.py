@@ -7,11 +7,16 @@ run and answered from it. Tensors from outside the run are compared by their con
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+_UNCHANGING = (int, float, str, type(None), type(...), range, type, np.generic, FunctionType)
+_UNCHANGING += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator)  # type: ignore[assignment]
 
 
 class Changed(BaseException):
@@ -45,7 +50,9 @@ class Log:
             return (slice, self.describe((value.start, value.stop, value.step), captured))
         if isinstance(value, dict):
             return self.describe(list(value.items()), captured)
-        return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return (value.dtype, value.shape, value.tobytes())
+        return value if isinstance(value, _UNCHANGING) else object()  # the rest may have changed in place
 
     def append(self, func: Any, description: Any, args: Any, result: Any) -> None:
         """Note one call. A result that is one of its arguments stays what that argument was."""

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchsysid.compiler.errors import Unsupported
+from torchsysid.compiler.attributes import Attributes, Snapshot
+from torchsysid.compiler.errors import KeptTensor, Unsupported
 from torchsysid.compiler.graph import TRUE, Node, select, truth, var
 from torchsysid.compiler.lowering import Lowering
 from torchsysid.compiler.recording import MAX_WORK, Recording
@@ -22,6 +23,7 @@ from torchsysid.compiler.tape import Entry
 from torchsysid.compiler.tensorwise import Nodes, broadcast
 from torchsysid.core.as_written import as_written
 from torchsysid.core.calling import CPU, ESCAPES, REJECTIONS, Calling, stack_nested
+from torchsysid.core.originals import RefuseOriginals
 
 MAX_PATHS = 64
 
@@ -103,7 +105,7 @@ class Tracer:
             if not self.is_current():
                 self._trace = None
                 with torch.inference_mode(False), torch.no_grad():
-                    self._trace = self._record()
+                    self._trace = self._record_without_memory()
             assert self._trace is not None
             return self._trace
 
@@ -118,7 +120,7 @@ class Tracer:
     def _unchanged(self) -> bool:
         self.captured = []
         try:
-            with as_written, _Attributes(self.model if len(self._logs) > 1 else None) as attributes:
+            with as_written, Attributes(self.model if len(self._logs) > 1 else None) as attributes:
                 for log, inputs in self._logs:
                     attributes.rewind()
                     with Replay(log, self.captured) as replay:
@@ -128,15 +130,34 @@ class Tracer:
             return False
         return bool(self._logs)
 
-    def _record(self) -> Trace:
+    def _record_without_memory(self) -> Trace:
+        """Record, and raise if what one branch leaves in the model's attributes changes a later call."""
+        trace, endings = self._record()
+        logs, captured = self._logs, self.captured
+        for ending in endings[:8]:
+            with Attributes(self.model, start=ending):
+                later = self._record()[0]
+            if later.structure != trace.structure or repr(later.constants) != repr(trace.constants):
+                raise KeptTensor(
+                    "the model has memory: one of its branches sets an attribute that a later call reads. "
+                    "A solver calls it out of order and for many candidates, so keep that memory in the state"
+                )
+        self._logs, self.captured = logs, captured
+        return trace
+
+    def _record(self) -> tuple[Trace, list[Snapshot]]:
+        """The trace, and where it has branches, the attributes after each run that changed a plain one."""
         self.captured, self._logs = [], []
         constants: list[float] = []
         runs: list[_Run] = []
+        endings: list[Snapshot] = []
 
         def explore(forced: list[bool], inherited: tuple[int, ...]) -> Path:
             attributes.rewind()
             run = _Run(self, forced)
             runs.append(run)
+            if run.guards and attributes.changed():
+                endings.append(attributes.snapshot())
             if len(runs) + len(run.guards) - len(forced) > MAX_PATHS:
                 raise run.too_many or Unsupported("so many Python branches")
             own = run.recording.constants
@@ -150,7 +171,7 @@ class Tracer:
             )
             return Path(tuple(run.recording.tape), places, run.error is not None, forks)
 
-        with _Attributes(self.model) as attributes:
+        with Attributes(self.model) as attributes:
             structure = explore([], ())
         shapes = [run.shapes for run in runs if run.error is None]
         if not shapes:
@@ -161,7 +182,9 @@ class Tracer:
             raise Unsupported("branches that return different shapes")
         if all([run.log.close() for run in runs]):
             self._logs = [(run.log, run.inputs) for run in runs]
-        return Trace(structure, constants, shapes[0], next((run.cut for run in runs if run.cut), None))
+        return Trace(
+            structure, constants, shapes[0], next((run.cut for run in runs if run.cut), None)
+        ), endings
 
 
 class _Run(Calling):
@@ -184,7 +207,8 @@ class _Run(Calling):
         self.log = Log(self.inputs.values(), tracer.capture)
         self.log.known.update(self.values)
         self.seen = len(self.recording.tape)  # how much of the tape came through torch functions
-        with self.recording:
+        originals = tracer.model.parameters() if self.values and tracer.model is not None else ()
+        with RefuseOriginals(p for p in originals if id(p) in self.values), self.recording:
             with self:
                 ending = _attempt(partial(tracer._outputs, self.inputs))
             if not isinstance(ending, Exception):
@@ -267,33 +291,6 @@ def _attempt(run: Callable[[], list[Tensor]]) -> list[Tensor] | Exception:
         return run()
     except Exception as error:
         return error
-
-
-class _Attributes:
-    """Starts every run from the same attributes, and leaves them as the first run did."""
-
-    def __init__(self, model: nn.Module | None) -> None:
-        self.modules = list(model.modules()) if isinstance(model, nn.Module) else []
-        self.saved: list[list[dict[str, Any]]] = []
-
-    def rewind(self) -> None:
-        if len(self.saved) < 2:
-            self.saved.append([dict(vars(module)) for module in self.modules])
-        if len(self.saved) == 2:
-            self._restore(self.saved[0])
-
-    def _restore(self, saved: list[dict[str, Any]]) -> None:
-        for module, attributes in zip(self.modules, saved, strict=True):
-            for name in vars(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
-
-    def __enter__(self) -> _Attributes:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if len(self.saved) == 2:
-            self._restore(self.saved[1])
 
 
 def _lower(path: Path, lowering: Callable[[Path], Lowering]) -> Lowered | None:

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from torchsysid.core.parameter import Parameter, parse_bounds, searched_in_log
 
+#: Bounds wider than this usually stand for none, and say nothing of an entry's size.
+VAST = 1e15
+
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """The entries of all ``tensors`` as one detached float64 vector."""

@@ -6,6 +6,7 @@ several threads may call it at once.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ ESCAPES = frozenset(
     getattr(Tensor, name)
     for name in ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__dlpack__")
 )
+_SEQUENCES = (tuple, list, deque, torch.nn.ParameterList)
 _CASTS = frozenset((Tensor.float, Tensor.half, Tensor.bfloat16))
 LITERALS = frozenset((torch.tensor, torch.as_tensor, torch.asarray))
 _BUFFERS = frozenset((torch.zeros, torch.ones, torch.empty))
@@ -91,6 +93,8 @@ class Calling(TorchFunctionMode):
         kind = type(value)
         if kind is tuple or kind is list:
             return kind([self.resolve(item) for item in value])
+        if isinstance(value, _SEQUENCES) and _holds_tensor(list(value)):
+            return [self.resolve(item) for item in value]
         if kind is torch.dtype and value in NARROW:
             return torch.float64
         return self.device if kind is torch.device else value
@@ -111,7 +115,7 @@ class Calling(TorchFunctionMode):
         """Run one operation on resolved arguments. Subclasses watch the model here."""
         if func in _FACTORIES:
             return self._create(func, args, kwargs)
-        if func is Tensor.new_tensor:
+        if func is Tensor.new_tensor or (func is Tensor.new and isinstance(args[-1], list)):
             return self._create(torch.tensor, args[1:], {"dtype": args[0].dtype, **kwargs})
         if func is torch._is_all_true:
             self.checks.append(args[0].all())
@@ -128,6 +132,7 @@ class Calling(TorchFunctionMode):
         return result
 
     def _create(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        args = (kwargs.pop("data"),) if "data" in kwargs else args
         if func in LITERALS and args and holds_tensor(args[0]):
             stacked = stack_nested(args[0], self.device).to(kwargs.get("dtype"))
             return stacked.clone() if func is torch.tensor else stacked

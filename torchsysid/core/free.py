@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from torchsysid.core.box import Box, flatten
 from torchsysid.core.calling import CPU
-from torchsysid.core.parameter import check_inside
+from torchsysid.core.parameter import Parameter, check_inside
+
+_KINDS = (Parameter, nn.Parameter)
 
 
 class FreeParameters:
@@ -29,14 +32,8 @@ class FreeParameters:
     """
 
     def __init__(self, model: nn.Module, experiments: Sequence[Hashable]) -> None:
-        for name, module in model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule) and any(
-                p.requires_grad for p in module.parameters()
-            ):
-                raise TypeError(
-                    f"{name} is TorchScript, whose parameters cannot be varied. Use the plain module"
-                )
         everything = dict(model.named_parameters())
+        _check_reachable(model, set(map(id, everything.values())))
         self.named = {name: p for name, p in everything.items() if p.requires_grad}
         fixed = {name: p for name, p in everything.items() if not p.requires_grad and _labels(p)}
         self.tensors = list(self.named.values())
@@ -121,6 +118,28 @@ class FreeParameters:
     def stand_ins(self, local: Tensor) -> dict[int, Tensor]:
         """``id`` of each parameter -> its part of one local vector, as ``Calling`` takes them."""
         return {id(parameter): local[part].view(shape) for parameter, part, shape in self._slices}
+
+
+def _check_reachable(model: nn.Module, registered: set[int]) -> None:
+    """Raise for parameters that look free, but could not be varied."""
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and any(p.requires_grad for p in module.parameters()):
+            raise TypeError(f"{path} is TorchScript, whose parameters cannot be varied. Use the plain module")
+        for owner in (module, *type(module).__mro__[:-2]):
+            for name, value in vars(owner).items():
+                items = (
+                    value.values()
+                    if type(value) is dict
+                    else value
+                    if type(value) in (list, tuple)
+                    else [value]
+                )
+                for item in islice(items, 100):
+                    if type(item) in _KINDS and item.requires_grad and id(item) not in registered:
+                        raise TypeError(
+                            f"{type(module).__name__}.{name} holds a parameter that torch does not register, and "
+                            "that would not be fitted. Set it in __init__, alone or in an nn.ParameterList"
+                        )
 
 
 def _labels(parameter: nn.Parameter) -> list[Hashable] | None:

@@ -90,15 +90,38 @@ class Attempt:
 
     def run(self) -> Descent:
         """The ends of its local fits, with their losses on all the data."""
-        surface, sample = self.surface, self._sample()
-        ends = self._explore(sample)
-        if sample is not surface or self.separate:
-            leaders = ends.best(2 if self.separate else 4)
-            points = self._spread(leaders.points[:, 0, : self.size], surface)
-            points = np.concatenate([points, self.own[None]]) if self.number == 0 else points
-            full = descend(surface, points, iterations=self.effort.iterations, tolerance=ROUGH, race=True)
-            return self._separately(full.best(1)) if self.separate else full
+        sample = self._sample()
+        if sample is self.surface and not self.separate:
+            return self._explore(sample)
+        ends = self._from_sample(sample)
+        if self.separate:
+            ends = self._separately(ends.best(1))
+        elif len(misfits := self._misfits(ends.best(1), sample)):
+            # A parameter may act in a few experiments only, which the sample lacked.
+            jobs = np.union1d(misfits, sample.jobs[: SAMPLED_EXPERIMENTS // 2])
+            ends = Descent.joined([ends, self._from_sample(sample.on_part(jobs=jobs))])
         return ends
+
+    def _from_sample(self, sample: Surface) -> Descent:
+        """Explore a sample, and fit its best ends to all the data."""
+        leaders = self._explore(sample).best(2 if self.separate else 4)
+        points = self._spread(leaders.points[:, 0, : self.size], self.surface)
+        points = np.concatenate([points, self.own[None]]) if self.number == 0 else points
+        return descend(self.surface, points, iterations=self.effort.iterations, tolerance=ROUGH, race=True)
+
+    def _misfits(self, best: Descent, sample: Surface) -> np.ndarray:
+        """The experiments outside the sample that the best fit suits far worse than most."""
+        surface = self.surface
+        if len(sample.jobs) == len(surface.jobs) or not np.isfinite(best.losses[0]):
+            return surface.jobs[:0]
+        each = surface.losses(best.points[0][:, None], surface.jobs[:, None]) / np.maximum(
+            surface.sizes[0], 1
+        )
+        usual = np.quantile(each, 0.75)
+        worst = np.argsort(-each, kind="stable")[: SAMPLED_EXPERIMENTS // 2]
+        return np.setdiff1d(
+            worst[each[worst] > (usual + 2 if surface.likelihood else 4 * usual)], sample.jobs
+        )
 
     def _sample(self) -> Surface:
         """The part of a large data set on which to explore."""

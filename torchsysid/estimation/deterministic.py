@@ -38,6 +38,11 @@ def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: 
         ends.best(min(int(agreed.sum()), 1 if len(own) > 1 or objective.engine.slowness else 4)).points,
         1e-6,
     )
+    if not np.isfinite(
+        finding.ends[0]
+    ):  # the best ends lie on an edge that the precise solver sees as failure
+        others = ends.best(64).points
+        finding = _finish(surface, others[[surface.losses(others).argmin()]])
     return finding._replace(ends=tuple(np.sort(ends.losses).tolist()), agreed=int(agreed.sum()))
 
 

@@ -55,7 +55,8 @@ def fit(
         seed: the same seed gives the same answer.
         batch_size: experiments, or rows of the only one, in each mini-batch of the random search.
         max_evaluations, max_seconds: limits on the candidates scored and on the time. A fit that one of them
-            or Ctrl-C ends has not converged, and gives the best point so far.
+            or Ctrl-C ends gives the best point so far, and has not converged. A ``StateSpace`` fit always
+            uses its budget, and is judged by fresh filter runs at its estimate.
         progress: whether to show a bar. By default it appears on a terminal, after a second.
         callback: is given a ``Progress`` at each improvement, and may return ``True`` to stop the fit.
         checkpoint: a file that is kept up to date. The same call resumes from it, to the same answer.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchsysid.core.box import VAST
 from torchsysid.estimation.surface import Surface
 
 LEAST_DAMPING = 1e-13
@@ -129,6 +130,7 @@ class _Stepper:
         self.lower, self.upper, self.log, self.width = surface.limits
         self.low, self.high = (np.where(self.log, np.log(end), end) for end in (self.lower, self.upper))
         self.own, self.shared = np.flatnonzero(own), np.flatnonzero(~own)
+        self.small = np.where(self.width > VAST, 1.0, 0.01 * self.width)
         self.identity = np.eye(len(own))
 
     def __call__(
@@ -148,7 +150,7 @@ class _Stepper:
         z = np.where(self.log, np.log(values), values)
 
         # In these units a move of 1 is large for any entry, and the curvature is at most 1.
-        unit = np.where(self.log, 1.0, np.minimum(self.width, np.abs(values) + 0.01 * self.width))
+        unit = np.where(self.log, 1.0, np.minimum(self.width, np.abs(values) + self.small))
         stretch = np.where(self.log, values, 1.0) * unit
         gradient, curvature = gradient * stretch, curvature * stretch[..., None] * stretch[..., None, :]
         diagonal, pull = self._summed(curvature.diagonal(axis1=2, axis2=3)), self._summed(gradient)

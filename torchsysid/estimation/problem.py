@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -182,11 +183,6 @@ class Closure:
     batch: Batch | None
 
     @property
-    def key(self) -> Hashable:
-        """Equal for closures over the same data."""
-        return (id(self.problem), self.batch)
-
-    @property
     def filtered(self) -> bool:
         """Whether the losses are a particle filter's, whose bias an optimizer can then allow for."""
         return not isinstance(self.problem.model, ODE)
@@ -220,11 +216,21 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, objective: Objective, *parameters: Tensor) -> Tensor:
         ctx.objective, ctx.theta = objective, objective.free.values()[None]
-        return objective.losses(ctx.theta)[0].clone()
+        loss = objective.losses(ctx.theta)[0].clone()
+        ctx.loss = None if objective.engine.name == "compiled" else loss.item()
+        return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        # The compiled engine keeps the model as it was. The torch engine can only call it again.
+        if ctx.loss is not None and not math.isclose(
+            ctx.objective.losses(ctx.theta).item(), ctx.loss, rel_tol=1e-6
+        ):
+            raise RuntimeError(
+                "the model has changed between loss() and backward(), or is random. On the torch engine, call "
+                "backward() on each loss before you change the model"
+            )
         # A failed solve has no gradient. Zero leaves an optimizer's parameters and moments finite.
         slopes = weight * ctx.objective.gradient(ctx.theta)[0].nan_to_num(0.0, 0.0, 0.0)
         return None, *ctx.objective.free.split(slopes).values()

@@ -35,6 +35,11 @@ class Starts:
         values = self.box.from_unit(torch.from_numpy(even).to(self.box.lower.device)).cpu().numpy()
         depth = DECADES * rng.random((count, 1)) * (np.arange(count) % 2)[:, None]
         factors = 10 ** -(depth * np.where(rng.random((count, 1)) < 0.5, 1.0, rng.random(shape)))
+        # Bounds far above 1 may stand for none, so some draws also try everyday sizes.
+        everyday = np.minimum(1, 10 ** rng.uniform(-4, 4, shape) / self.width)
+        factors = np.where(
+            (self.width > 10**DECADES) & (np.arange(count) % 4 == 1)[:, None], everyday, factors
+        )
         values = np.where(
             self.reaches_zero, self.nearest_zero + (values - self.nearest_zero) * factors, values
         )

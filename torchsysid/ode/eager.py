@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from torchsysid.core.batching import Batched
-from torchsysid.core.calling import REJECTIONS, Calling, stack_nested
+from torchsysid.core.calling import ESCAPES, NARROW, REJECTIONS, Calling, stack_nested
 from torchsysid.ode.system import System
 
 _COMPARISONS = frozenset(["lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"])
 _STEPS = frozenset(
     ["sign", "sgn", "heaviside", "floor", "ceil", "round", "remainder", "mod", "fmod", "floordiv"]
 )
+_LOOKUPS = frozenset("searchsorted bucketize argmax argmin sort long int".split())
 _KINKS = frozenset(["relu", "abs", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"])
 
 
@@ -33,15 +34,22 @@ class _Watching(Calling):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.edges: list[Tensor] = []
-        self.timed = self.jumps = self.kinks = False
+        self.timed = self.opaque = self.rounded = False
 
     def resolve(self, value: Any) -> Any:
         self.timed |= value is self.time and value is not None
+        self.rounded |= (
+            self.opaque
+            and isinstance(value, Tensor)
+            and value.dtype in NARROW
+            and id(value) not in self.values
+        )
         return super().resolve(value)
 
     def apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = super().apply(func, args, kwargs)
         name = getattr(func, "__name__", "").strip("_")
+        self.opaque |= func in ESCAPES or name in _LOOKUPS
         if self.time is not None and (name in _COMPARISONS or name in _STEPS or name in _KINKS):
             first, *others = (
                 a for a in (*args, *kwargs.values()) if type(a) in (int, float) or isinstance(a, Tensor)
@@ -53,8 +61,6 @@ class _Watching(Calling):
             else:
                 edges = [first - other for other in (others if others and name != "heaviside" else [0])]
             self.edges += [edge.reshape(-1) for edge in edges]
-            if any(edge.requires_grad for edge in edges):
-                self.jumps, self.kinks = self.jumps or name not in _KINKS, True
         return result
 
 
@@ -64,14 +70,15 @@ class EagerSystem:
     Times are a lane's ``origin`` and the time ``t`` since then. ``segment`` is each lane's row of that table.
 
     Attributes:
-        timed: whether the derivative has read the time.
-        escaped, jumps, kinks: whether a value that needs a gradient has become a plain number, or has decided
-            a switch of that kind. Only lanes that run one by one show these.
+        timed: whether the derivative has read the time or has a switch, so that steps must be limited.
+        switches: whether it has a switch, or may hide one behind plain numbers.
+        rounded: whether plain numbers came back as float32, as from ``torch.Tensor([a, b])``.
+        escaped: whether a value that needs a gradient became a plain number.
     """
 
     def __init__(self, system: System) -> None:
         self.system = system
-        self.timed = self.jumps = self.kinks = self.escaped = False
+        self.timed = self.switches = self.rounded = self.escaped = False
         self._shapes: dict[str, list[torch.Size]] = {}
         times_and_inputs = {"initial": (1,), "rate": (1, 3), "terms": (), "outputs": ()}
         self._batched = {
@@ -90,7 +97,7 @@ class EagerSystem:
             value = segment[..., column + degree]
             for power in reversed(range(degree)):
                 value = value * since + segment[..., column + power]
-            values.append(value)
+            values.append(value.expand(since.shape))
             column += degree + 1
         return torch.stack(values, dim=-1) if values else since[..., None][..., :0]
 
@@ -131,15 +138,16 @@ class EagerSystem:
         call.time = args[0] if watch else None
         with call:
             results = [stack_nested(result, theta.device) for result in getattr(self.system, name)(*args)]
-        self.timed |= call.timed
+        results = [call.resolve(result).double() for result in results]
+        self.switches |= call.opaque or bool(call.edges)
+        self.timed |= call.timed or bool(call.edges)
+        self.rounded |= call.rounded
         self.escaped |= call.escaped
-        self.jumps |= call.jumps
-        self.kinks |= call.kinks
-        return call, [call.resolve(result).double() for result in results]
+        return call, results
 
     def _lane(self, name: str, theta: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
         try:
-            call, results = self._run(name, theta, args, name == "rate" and theta.requires_grad)
+            call, results = self._run(name, theta, args, False)
         except REJECTIONS:
             if name not in self._shapes:
                 raise

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchsysid.core.box import Box
+from torchsysid.core.box import VAST, Box
 from torchsysid.ode.kernel.layout import BAD_MEASUREMENT, Settings
 from torchsysid.ode.schedule import Schedule
 from torchsysid.ode.system import System
@@ -50,6 +50,10 @@ class Expansion(NamedTuple):
     curvature: Tensor  # Gauss-Newton's, or Fisher's information: never indefinite
     status: Tensor
 
+    def checked_gradient(self) -> Tensor:
+        """The gradient, NaN in a lane that failed."""
+        return self.gradient.masked_fill(self.status[:, None] != 0, torch.nan)
+
 
 def flag_unless_finite(loss: Tensor, status: Tensor) -> Tensor:
     """The statuses, with a failure for each solved lane whose loss is not finite."""
@@ -83,8 +87,7 @@ class Engine(ABC):
     def gradient(self, work: Work, box: Box) -> Tensor:
         """``[lanes, directions]``, NaN in a lane that fails. ``box`` has the limits of the free local entries."""
         precise = work._replace(settings=work.settings._replace(rtol=min(work.settings.rtol, GRADIENT_RTOL)))
-        expansion = self.expansion(precise, box)
-        return expansion.gradient.masked_fill(expansion.status[:, None] != 0, torch.nan)
+        return self.expansion(precise, box).checked_gradient()
 
     def expansion(self, work: Work, box: Box) -> Expansion:
         """The quadratic model of each lane's loss, here by central differences."""
@@ -92,14 +95,21 @@ class Engine(ABC):
         parts = [self._differences(part, box) for part in work.parts(count * (1 + 4 * self.system.m))]
         return Expansion(*(torch.cat(columns) for columns in zip(*parts, strict=True)))
 
+    def _noise(self, work: Work) -> float:
+        """The relative error by which neighbouring solutions differ."""
+        return max(work.settings.rtol, 1e-10)
+
+    def _steps(self, work: Work, box: Box) -> Tensor:
+        """``[lanes, directions]`` steps for differences, which balance that noise against the third derivative."""
+        centre = work.theta[:, : len(box.width)]
+        least = torch.where(centre == 0, 1e-3, 1e-6) * torch.where(box.width > VAST, 1.0, box.width)
+        reach = torch.maximum(centre.abs(), torch.where(box.log, 0.0, least))
+        return 0.2 * self._noise(work) ** (1 / 3) * torch.minimum(reach, box.slope(centre))
+
     def _differences(self, work: Work, box: Box) -> Expansion:
         size = self.system.free.directions
         centre = work.theta[:, :size]
-        # The step balances the solver's noise against the third derivative, and never leaves the bounds.
-        reach = torch.maximum(
-            centre.abs(), torch.where(box.log, 0.0, torch.where(centre == 0, 1e-3, 1e-6) * box.width)
-        )
-        step = max(0.2 * work.settings.rtol ** (1 / 3), 1e-4) * torch.minimum(reach, box.slope(centre))
+        step = self._steps(work, box)
         ends = torch.stack([centre + step, centre - step], dim=1).clamp(box.lower, box.upper)
         points = work.theta[:, None, None, :].repeat(1, 2, size, 1)
         points[..., :size].diagonal(dim1=2, dim2=3).copy_(ends)

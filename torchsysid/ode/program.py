@@ -12,7 +12,7 @@ from torchsysid.compiler.derivatives import gradient
 from torchsysid.compiler.graph import ONE, ZERO, Node, const, ordered, substitute, total, var, variables
 from torchsysid.compiler.routine import Block, Place, Routine, stores
 from torchsysid.ode.kernel.layout import Layout
-from torchsysid.ode.switches import has_moving_jump, time_ahead
+from torchsysid.ode.switches import has_level_switch, has_moving_jump, time_ahead
 
 
 @dataclass(eq=False)
@@ -80,7 +80,7 @@ class Program:
             implicit=self.implicit,
             algebraic=bool(equations.algebraic),
             breaks=equations.ahead is not const(math.inf),
-            timed=var("origin") in ordered(equations.rates),
+            timed=var("origin") in ordered(equations.rates) or has_level_switch(equations.rates),
         )
 
     def routines(self) -> list[Routine]:

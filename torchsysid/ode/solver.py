@@ -8,7 +8,8 @@ import numbers
 import numpy as np
 import torch
 
-from torchsysid.compiler.errors import Unsupported, step_aside
+from torchsysid.compiler.cuda import require_cuda
+from torchsysid.compiler.errors import KeptTensor, Unsupported, step_aside
 from torchsysid.core.free import FreeParameters
 from torchsysid.core.importing import library
 from torchsysid.data.table import Data
@@ -69,23 +70,24 @@ class Solver:
 
     def engine(self) -> Engine:
         """The engine for the model as it is now."""
+        reason = None
         if self.wanted != "torch":
             try:
                 if self.system.free.device.type != "cpu":
-                    from torchsysid.compiler.cuda import require_cuda
-
                     require_cuda(self.system.free.device)
                 return self._tracers.engine()
-            except Unsupported as reason:
-                if self.wanted == "compiled":
-                    raise ValueError(
-                        f"{reason}. Use engine='auto' to run the model on the torch engine"
-                    ) from None
-                if self._torch is None:
-                    self._torch = TorchEngine(self.system, self._probe)
-                    step_aside(reason)
+            except Unsupported as refusal:
+                reason = str(refusal)
+            except Exception as error:  # if the model is at fault, the torch engine raises it again
+                if isinstance(error, KeptTensor) or self.wanted == "compiled":
+                    raise
+                reason = f"cannot trace the model, which raised {error!r}"
+            if self.wanted == "compiled":
+                raise ValueError(f"{reason}. Use engine='auto' to run the model on the torch engine")
         if self._torch is None:
             self._torch = TorchEngine(self.system, self._probe)
+            if reason:
+                step_aside(reason)
         return self._torch
 
     def _check_index(self) -> None:

@@ -52,6 +52,12 @@ def _until_zero(edge: Node) -> Node:
     return blend((closing > 0) & ~equal(edge, 0), abs(edge) / closing, math.inf)
 
 
+def has_level_switch(rates: Sequence[Node]) -> bool:
+    """Whether something may happen only in a band of a state, which a long step could cross unseen."""
+    names = sources(rates)
+    return bool(moving_steps(rates, set())) or any(node.op == "abs" and "x" in names[node] for node in names)
+
+
 def has_moving_jump(rates: Sequence[Node]) -> bool:
     """Whether the derivative can jump at a moment that depends on the parameters.
 

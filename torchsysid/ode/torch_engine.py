@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torchsysid.core.box import Box
+from torchsysid.core.originals import RefuseOriginals
 from torchsysid.ode.diffeq import solve_with_torchdiffeq
 from torchsysid.ode.eager import EagerSystem
-from torchsysid.ode.engine import Engine, Work, flag_unless_finite
+from torchsysid.ode.engine import Engine, Expansion, Work, flag_unless_finite
 from torchsysid.ode.kernel.layout import STIFF
 from torchsysid.ode.launch import with_switch
 from torchsysid.ode.system import System
@@ -17,9 +18,10 @@ from torchsysid.ode.uncompiled import solve_uncompiled
 
 #: Experiments in one batch. It is solved at the times of them all.
 TOGETHER = 32
-#: Autograd misses a jump of the derivative, and is good to only about 0.1% through a kink. Differences take
-#: its place for up to this many parameters.
-MOST_WITH_JUMPS, MOST_WITH_KINKS = 200, 20
+#: Up to this many parameters, gradients come from differences, which nothing in a model can mislead.
+FEW = 40
+#: The tightest tolerance that a derivative rounded to float32 can meet.
+FLOAT32_RTOL = 1e-6
 
 
 class TorchEngine(Engine):
@@ -29,8 +31,8 @@ class TorchEngine(Engine):
         """Calls the model once for the lane of ``probe``, so that its faults show before any long work."""
         super().__init__(system)
         self.eager = eager = EagerSystem(system)
-        self.uncompiled = False  # whether some lane has left torchdiffeq, and autograd with it
-        with torch.no_grad():
+        self.uncompiled = False  # whether some lane has left torchdiffeq, and takes its own steps
+        with torch.no_grad(), RefuseOriginals(system.free.tensors):
             theta, zero = probe.theta.expand(2, -1), probe.theta.new_zeros(2)
             row, segment = probe.schedule.rows[:1].expand(2, -1), probe.schedule.segments[:1].expand(2, -1)
             x, origin = eager.initial(theta, segment), row[:, 1] - row[:, 0]
@@ -43,7 +45,7 @@ class TorchEngine(Engine):
         return 2 if self.eager.looping else 1
 
     def rows(self, work: Work) -> tuple[Tensor, Tensor]:
-        rows = work.longest()
+        work, rows = self._attainable(work), work.longest()
         values, status = (
             work.theta.new_zeros(len(work.theta), rows, self.width),
             work.theta.new_zeros(len(work.theta)),
@@ -95,27 +97,49 @@ class TorchEngine(Engine):
             [status for _, status in parts]
         )
 
-    def gradient(self, work: Work, box: Box) -> Tensor:
-        """By autograd where it sees everything, and otherwise by differences."""
-        size = self.system.free.directions
-        self.uncompiled = bool(self.system.declared.algebraic)
-        if self._autograd_sees_all():
-            with torch.enable_grad():
-                theta = work.theta.detach().requires_grad_()
-                # Under vmap no tensor shows whether it needs a gradient, so one lane first runs alone.
-                lanes = [slice(0, 1), slice(1, None)][: len(theta)]
-                loss, status = map(
-                    torch.cat,
-                    zip(*(self.losses(work._replace(theta=theta).take(k)) for k in lanes), strict=True),
-                )
-                slopes = torch.autograd.grad(loss.sum() + 0 * theta.sum(), theta)[0][:, :size]
-            if self._autograd_sees_all() and slopes.isfinite().all():
-                return slopes.masked_fill(status[:, None] != 0, torch.nan)
-        return super().gradient(work, box)
+    def expansion(self, work: Work, box: Box) -> Expansion:
+        return super().expansion(self._attainable(work), box)
 
-    def _autograd_sees_all(self) -> bool:
-        size = self.system.free.directions
-        jumps = (self.eager.jumps and size <= MOST_WITH_JUMPS) or (
-            self.eager.kinks and size <= MOST_WITH_KINKS
+    def gradient(self, work: Work, box: Box) -> Tensor:
+        """By differences, or for many parameters by autograd, if one difference confirms it."""
+        if self.system.free.directions > FEW and not self.system.declared.algebraic:
+            slopes = self._by_autograd(work)
+            if slopes is not None and self._confirms(work, box, slopes):
+                return slopes
+        if self.eager.switches or self.uncompiled:
+            return super().gradient(work, box)
+        return self.expansion(work, box).checked_gradient()
+
+    def _noise(self, work: Work) -> float:
+        """Lanes that share their steps through a smooth model share their errors too."""
+        return super()._noise(work) if self.eager.switches or self.uncompiled else 1e-11
+
+    def _attainable(self, work: Work) -> Work:
+        rtol = max(work.settings.rtol, FLOAT32_RTOL * self.eager.rounded)
+        return work._replace(settings=work.settings._replace(rtol=rtol))
+
+    def _by_autograd(self, work: Work) -> Tensor | None:
+        with torch.enable_grad():
+            theta = work.theta.detach().requires_grad_()
+            try:
+                loss, status = self.losses(work._replace(theta=theta))
+                slopes = torch.autograd.grad(loss.sum(), theta)[0][:, : self.system.free.directions]
+            except RuntimeError:  # such as a write in place that autograd cannot undo
+                return None
+        return slopes.masked_fill(status[:, None] != 0, torch.nan)
+
+    def _confirms(self, work: Work, box: Box, slopes: Tensor) -> bool:
+        """Whether the loss changes along a random direction as the slopes say."""
+        size = slopes.shape[1]
+        direction = torch.randn(size, generator=torch.Generator().manual_seed(0), dtype=torch.float64).to(
+            slopes
         )
-        return not (self.uncompiled or self.eager.escaped or jumps)
+        step = direction * self._steps(work, box)
+        ends = work.theta.repeat(2, 1, 1)
+        ends[..., :size] = (ends[..., :size] + torch.stack([step, -step])).clamp(box.lower, box.upper)
+        up, down = self.losses(work._replace(theta=ends.flatten(0, 1), job=work.job.repeat(2)))[0].chunk(2)
+        parts = slopes * (ends[0] - ends[1])[:, :size]
+        solved = ~slopes.isnan().all(dim=1)
+        return bool(
+            ((up - down - parts.sum(1)).abs() <= 0.02 * parts.norm(dim=1))[solved].all() & solved.any()
+        )
