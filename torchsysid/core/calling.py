@@ -93,7 +93,7 @@ class Calling(TorchFunctionMode):
         kind = type(value)
         if kind is tuple or kind is list:
             return kind([self.resolve(item) for item in value])
-        if isinstance(value, _SEQUENCES) and _holds_tensor(list(value)):
+        if isinstance(value, _SEQUENCES) and holds_tensor(list(value)):
             return [self.resolve(item) for item in value]
         if kind is torch.dtype and value in NARROW:
             return torch.float64
