@@ -77,3 +77,39 @@ def test_a_save_that_fails_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         fitted_line(line_table(seed=1)).save(tmp_path / "fit")
     assert sysid.load(tmp_path / "fit", Line()).loss == result.loss and len(list(tmp_path.iterdir())) == 1
+
+
+def three_subjects():
+    table = pd.DataFrame(line_table()).assign(experiment=list("abc") * 4)
+    return sysid.Data(table.assign(y=table.y + [0, 2, 4] * 4))
+
+
+def test_each_subject_gets_its_own_estimate_whatever_the_order_of_the_labels(tmp_path):
+    data, fitted, model = three_subjects(), Line(list("abc")), Line(list("bca"))
+    result = sysid.fit(fitted, data, method="local")
+    result.save(tmp_path / "fit")
+    loaded = sysid.load(tmp_path / "fit", model)
+    assert torch.equal(model.start, result.params["start"][[1, 2, 0]])
+    pd.testing.assert_frame_equal(sysid.simulate(model, data), sysid.simulate(fitted, data))
+    pd.testing.assert_frame_equal(loaded.predict(), result.predict())
+    with pytest.raises(ValueError, match="same per_experiment labels"):
+        sysid.load(tmp_path / "fit", Line(list("abd")))
+
+
+def test_a_checkpoint_is_refused_for_labels_in_another_order(tmp_path):
+    sysid.fit(Line(list("abc")), three_subjects(), method="local", checkpoint=tmp_path / "fit")
+    with pytest.raises(ValueError, match="per_experiment labels"):
+        sysid.fit(Line(list("bca")), three_subjects(), method="local", checkpoint=tmp_path / "fit")
+
+
+@pytest.mark.parametrize(("slopes", "bound"), [((0.01, 0.3), 0.3), ((0.7, 2), 0.7)])
+def test_a_float32_estimate_on_a_bound_stays_inside_it(tmp_path, slopes, bound):
+    model, data = Line(slopes=slopes).float(), sysid.Data(line_table())
+    model.slope.detach().fill_(bound)
+    assert not slopes[0] <= model.slope.item() <= slopes[1]
+    result = sysid.fit(model, data, method="local")
+    assert slopes[0] <= model.slope.item() <= slopes[1]
+    assert model.slope.item() == pytest.approx(bound, rel=2e-7) and result.on_bound == ["slope"]
+    result.save(tmp_path / "fit")
+    loaded = sysid.load(tmp_path / "fit", Line(slopes=slopes).float())
+    pd.testing.assert_frame_equal(loaded.predict(), result.predict())

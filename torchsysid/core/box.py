@@ -21,10 +21,16 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def assign(tensors: Sequence[Tensor], values: Tensor) -> None:
-    """Write a vector made by ``flatten`` back into ``tensors``."""
+    """Write a vector made by ``flatten`` back into ``tensors``. Rounding takes no entry out of its bounds."""
     with torch.no_grad():
         for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_(part.reshape(tensor.shape))
+            exact = part.reshape(tensor.shape)
+            tensor.copy_(exact)
+            if isinstance(tensor, Parameter) and tensor.dtype != exact.dtype:
+                lower, upper, exact = (x.to(tensor.device) for x in (*tensor.bounds, exact))
+                left = ((tensor < lower) | (tensor > upper)) & (exact >= lower) & (exact <= upper)
+                inward = torch.where(tensor < lower, torch.inf, -torch.inf).to(tensor.dtype)
+                tensor.copy_(torch.where(left, tensor.nextafter(inward), tensor))
 
 
 def limits(

@@ -96,7 +96,7 @@ class FreeParameters:
             )
         for name, parameter in self.named.items():
             box = Box.of([parameter])
-            check_inside(flatten([parameter]), box.lower, box.upper, f"parameter {name!r}")
+            check_inside(parameter.detach().reshape(-1), box.lower, box.upper, f"parameter {name!r}")
 
     def split(self, whole: Tensor) -> dict[str, Tensor]:
         """``[..., size]`` -> attribute name -> ``[..., *shape]``."""

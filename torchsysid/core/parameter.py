@@ -115,7 +115,8 @@ def searched_in_log(lower: Tensor, upper: Tensor, scale: str | None) -> Tensor:
 
 
 def check_inside(value: Tensor, lower: Tensor, upper: Tensor, name: str) -> None:
-    """Raise if an entry of ``value`` is not finite or lies outside its bounds."""
+    """Raise if an entry of ``value`` is not finite or lies outside its bounds, as its dtype rounds them."""
+    lower, upper = lower.to(value.dtype), upper.to(value.dtype)
     outside = ~((value >= lower) & (value <= upper) & value.isfinite())
     if outside.any():
         v, low, high = (part[outside][0].item() for part in (value, lower, upper))

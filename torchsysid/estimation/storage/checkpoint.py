@@ -93,6 +93,7 @@ def open_journal(
     box, start = fitted.box, fitted.theta
     identity = {
         "parameters or bounds": checksum(free.names, box.lower, box.upper, box.log),
+        "per_experiment labels or their order": _digest(tables.slots(problem.model)),
         "data": _digest(tables.packed(fitted)),
         "options": _digest(settings | fitted.options),
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchsysid.core.box import Box
+from torchsysid.core.box import Box, assign
 from torchsysid.core.parameter import check_inside
 from torchsysid.estimation.problem import check_arguments
 from torchsysid.estimation.result import Result
@@ -24,6 +24,7 @@ def save(result: Result, path: archive.PathLike) -> None:
         "model": result.model_name,
         "params": list(result.params.items()),
         "fixed": [item for item in tensors_of(fitted.models[0]).items() if item[0] not in result.params],
+        "labels": list(tables.slots(fitted.models[0]).items()),
         "data": tables.packed(fitted),
         "fitted": {name: getattr(fitted, name) for name in ("options", "theta", "signature", "noise")},
         "box": vars(fitted.box),
@@ -42,19 +43,22 @@ def load(path: archive.PathLike, model: Any) -> Result:
     check_arguments(model, data, "auto")
     params, own = dict(saved["params"]), tensors_of(model)
     values = params | dict(saved["fixed"])
-    _check_fits(
-        values, own, f"{path} is a fit of {saved['model']}, and does not suit this {type(model).__name__}"
-    )
-    for name, value in values.items():
-        own[name].detach().copy_(value)
-
-    copies = private_copy(model)
-    for copied in copies:
+    complaint = f"{path} is a fit of {saved['model']}, and does not suit this {type(model).__name__}"
+    _check_fits(values, own, complaint)
+    moved, copies = _moved(dict(saved["labels"]), tables.slots(model), complaint), private_copy(model)
+    if moved and not copies:
+        raise ValueError(f"{complaint}: declare {list(moved)} with the labels in the order of the fit")
+    _write(model, values | {name: values[name][rows] for name, rows in moved.items()})
+    for copied in copies:  # the result keeps the order in which it was fitted
+        _write(copied, values)
         for name, parameter in copied.named_parameters():
             parameter.requires_grad_(name in params)
+            if name in moved:
+                pairs = sorted(zip(moved[name], parameter.per_experiment, strict=True))
+                parameter.per_experiment = [label for _, label in pairs]
     device = own[next(iter(params))].device
     box = Box(**{name: part.to(device) for name, part in saved["box"].items()})
-    fitted = Fitted([*copies, model], data, box=box, **saved["fitted"])
+    fitted = Fitted(copies if moved else [*copies, model], data, box=box, **saved["fitted"])
     fitted.theta = fitted.theta.to(device)
     result = Result(
         fitted,
@@ -66,6 +70,27 @@ def load(path: archive.PathLike, model: Any) -> Result:
     parts = {"covariance": Covariance(**information["covariance"]), "remarks": tuple(information["remarks"])}
     vars(result)["information"] = Information(**information | parts)
     return result
+
+
+def _write(model: Any, values: dict[str, Tensor]) -> None:
+    for name, tensor in tensors_of(model).items():
+        assign([tensor], values[name].reshape(-1))
+
+
+def _moved(saved: dict[str, list[Any]], own: dict[str, list[Any]], complaint: str) -> dict[str, list[int]]:
+    """For each parameter whose labels are in another order, the saved row of each of the model's."""
+    moved = {}
+    for name in saved | own:
+        theirs, ours = saved.get(name, []), own.get(name, [])
+        rows = tables.positions(ours, theirs)
+        if rows is None:
+            raise ValueError(
+                f"{complaint}: {name!r} is for the experiments {theirs[:20]} in the file, and for {ours[:20]} "
+                "in the model. Declare it with the same per_experiment labels"
+            )
+        if rows != sorted(rows):
+            moved[name] = rows
+    return moved
 
 
 def _check_fits(values: dict[str, Tensor], own: dict[str, Tensor], complaint: str) -> None:

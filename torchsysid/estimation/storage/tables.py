@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from torchsysid.data.table import Data
 from torchsysid.estimation.uncertainty.fitted import Fitted
@@ -52,7 +53,22 @@ def _from_dates(saved: dict[str, Any]) -> pd.DatetimeIndex:
     return dates if saved["zone"] is None else dates.tz_localize("UTC").tz_convert(saved["zone"])
 
 
+def slots(model: nn.Module) -> dict[str, list[Any]]:
+    """The labels of each ``per_experiment`` parameter, as they are saved."""
+    declared = {name: getattr(value, "per_experiment", None) for name, value in model.named_parameters()}
+    return {name: list(map(_label, labels)) for name, labels in declared.items() if labels}
+
+
+def positions(wanted: list[Any], among: list[Any]) -> list[int] | None:
+    """Where each saved label is among the others, or None unless both lists hold the same labels."""
+    where = {_from_label(label): k for k, label in enumerate(among)}
+    labels = list(map(_from_label, wanted))
+    return [where[label] for label in labels] if where.keys() == set(labels) else None
+
+
 def _label(label: Any) -> Any:
+    if isinstance(label, np.number):
+        return label.item()
     if isinstance(label, tuple):
         return [_label(part) for part in label]
     if isinstance(label, datetime.date):
