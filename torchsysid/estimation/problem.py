@@ -14,6 +14,7 @@ from torch import Tensor
 from torchsysid.core.box import flatten
 from torchsysid.core.free import FreeParameters
 from torchsysid.data.table import Data
+from torchsysid.estimation import support
 from torchsysid.estimation.objective import Batch, Objective, shuffled
 from torchsysid.models.base import Model
 from torchsysid.models.ode import ODE, Declaration
@@ -75,6 +76,11 @@ class Problem:
         self._signature: Any = None
         self.free.check()
         _ = self.engine  # faults of the model show now
+        if isinstance(model, ODE):
+            if hasattr(model, "observe"):
+                support.check_ode(self.objective(), data)
+        else:
+            support.check_state_space(model, self.free, self.filter.series)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_built"} | {"_signature": None}

@@ -15,7 +15,8 @@ from torchsysid.core.free import FreeParameters
 from torchsysid.filtering.drawing import Drawing
 from torchsysid.filtering.foreign import ForeignGenerators
 from torchsysid.filtering.series import Series
-from torchsysid.models.measurement import draw, entrywise, log_density
+from torchsysid.models.laws import SideBySide, as_law, draw, entrywise
+from torchsysid.models.measurement import log_density
 from torchsysid.models.state_space import StateSpace
 
 #: (t, y, u, the particle's tensors) -> its new tensors, if any, and a log weight
@@ -96,7 +97,7 @@ class Step:
 
     def weigh(self, t: Tensor, y: Tensor, u: Tensor, x: Tensor) -> tuple[Tensor]:
         """The log density of the measurements that are present."""
-        return (log_density(_law(self._call("observe", u, t, x), "observe"), y, y == y),)
+        return (log_density(self.observed(t, u, x), y, y == y),)
 
     def foresee(self, t: Tensor, y: Tensor, u: Tensor, x: Tensor) -> tuple[Tensor]:
         """The auxiliary log weight. Of a distribution it is the density of ``y``."""
@@ -107,7 +108,11 @@ class Step:
 
     def measure(self, t: Tensor, y: Tensor, u: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """A random measurement."""
-        return draw(_law(self._call("observe", u, t, x), "observe")).double().reshape(-1), torch.zeros(())
+        return draw(self.observed(t, u, x)).double().reshape(-1), torch.zeros(())
+
+    def observed(self, t: Tensor, u: Tensor, x: Tensor) -> Distribution:
+        """The distribution of a row's measurements."""
+        return _law(as_law(self._call("observe", u, t, x)), "observe")
 
     def _call(self, method: str, u: Tensor, *args: Tensor) -> Any:
         # Copies, because a simulator may well update its arguments in place.
@@ -134,8 +139,10 @@ def _law(value: Any, method: str) -> Distribution:
         raise TypeError(
             f"{method} must return a torch distribution, such as Normal(x, 0.1), not a {type(value).__name__}"
         )
-    law = entrywise(value)
-    if not law._validate_args:
+    if isinstance(value, SideBySide):
+        return SideBySide([_law(part, method) for part in value.parts])
+    law: Distribution = entrywise(as_law(value))
+    if not law._validate_args and type(law).arg_constraints is not Distribution.arg_constraints:
         law = copy.copy(law)
         Distribution.__init__(law, law.batch_shape, law.event_shape, validate_args=True)
     return law

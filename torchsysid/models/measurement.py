@@ -13,15 +13,16 @@ from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution
 
-
-def entrywise(law: Distribution) -> Distribution:
-    """The distribution without the wrappers that only declare its entries independent."""
-    return entrywise(law.base_dist) if isinstance(law, dist.Independent) else law
+from torchsysid.models.laws import SideBySide, entrywise
 
 
-def draw(law: Distribution, shape: tuple[int, ...] = ()) -> Tensor:
-    """A sample. Torch cannot draw from a mixture whose entries share their weights until it is expanded."""
-    return (law.expand(law.batch_shape) if isinstance(law, dist.MixtureSameFamily) else law).sample(shape)
+class NoCentre(TypeError):
+    """A distribution can be fitted, but has no mean or median to predict."""
+
+
+def has_marginals(law: Distribution) -> bool:
+    """Whether it is a multivariate normal, and no subclass has given it another density."""
+    return type(law).log_prob in (dist.MultivariateNormal.log_prob, dist.LowRankMultivariateNormal.log_prob)
 
 
 def log_density(law: Distribution, y: Tensor, present: Tensor) -> Tensor:
@@ -38,9 +39,11 @@ def log_density(law: Distribution, y: Tensor, present: Tensor) -> Tensor:
             "Give it one entry for each name in outputs"
         )
     y, present = y.reshape(shape), present.reshape(shape)
+    if isinstance(law, SideBySide):
+        return torch.stack([log_density(*part) for part in law.split(y, present)]).sum()
     if not law.event_shape:
-        return torch.where(present, law.log_prob(torch.where(present, y, _inside(law.support))), 0.0).sum()
-    if isinstance(law, dist.MultivariateNormal | dist.LowRankMultivariateNormal):
+        return torch.where(present, law.log_prob(torch.where(present, y, _inside(law))), 0.0).sum()
+    if isinstance(law, dist.MultivariateNormal | dist.LowRankMultivariateNormal) and has_marginals(law):
         return _marginal_normal(
             law.mean.reshape(-1), law.covariance_matrix, y.reshape(-1), present.reshape(-1)
         )
@@ -52,12 +55,18 @@ def log_density(law: Distribution, y: Tensor, present: Tensor) -> Tensor:
 def centre(law: Distribution) -> Tensor:
     """What a distribution predicts: its mean, or where it has none its location or its median."""
     law = entrywise(law)
+    if isinstance(law, SideBySide):
+        return torch.cat([centre(part).reshape(-1) for part in law.parts])
     if isinstance(law, dist.StudentT | dist.Cauchy):
         return law.loc
     try:
         return law.mean
     except NotImplementedError:
         if not isinstance(law, dist.TransformedDistribution):
+            if type(law).icdf is Distribution.icdf:
+                raise NoCentre(
+                    f"{type(law).__name__} does not say what it predicts. Give it a property mean"
+                ) from None
             return law.icdf(torch.tensor(0.5))
         value = centre(law.base_dist)
         for transform in law.transforms:
@@ -75,6 +84,9 @@ def information(law: Distribution, present: Tensor) -> list[tuple[Tensor, Tensor
     law = entrywise(law)
     shape = law.batch_shape + law.event_shape
     present = present.reshape(shape)
+    if isinstance(law, SideBySide):
+        each = [information(*part) for part in law.split(present)]
+        return [pair for pairs in each for pair in pairs] if all(each) else []
     pairs = [(value, weight, present) for value, weight in _pairs(law)]
     if isinstance(law, dist.MultivariateNormal):
         spread = law.variance[..., None] * law.variance[..., None, :]
@@ -121,8 +133,14 @@ def _pairs(law: Any) -> list[tuple[Tensor, Tensor]]:
         return []
 
 
-def _inside(support: Any) -> Tensor | float:
-    """Some point of a support, to stand where a measurement is missing."""
+def _inside(law: Distribution) -> Tensor | float:
+    """Some point of the support, to stand where a measurement is missing."""
+    try:
+        support: Any = law.support
+    except NotImplementedError:
+        return 1.0
+    while hasattr(support, "base_constraint"):  # as of a mixture
+        support = support.base_constraint
     lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
     if lower is None:
         return 0.0 if upper is None else upper - 1.0

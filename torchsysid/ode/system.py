@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from torchsysid.core.calling import stack_nested
 from torchsysid.core.free import FreeParameters
 from torchsysid.data.signals import input_degrees
+from torchsysid.models.laws import as_law
 from torchsysid.models.measurement import centre, information, log_density
 from torchsysid.models.ode import ODE, Declaration
 
@@ -72,12 +73,18 @@ class System:
             raise TypeError(
                 f"{type(self.model).__name__}.{name} returned None. Is its return statement missing?"
             )
+        if isinstance(result, Mapping):
+            order = "outputs" if name == "observe" else "states"
+            raise TypeError(
+                f"{type(self.model).__name__}.{name} returned a dict. Return a list or a tensor in the order "
+                f"of {order}, {getattr(self.declared, order)}"
+            )
         return result
 
     def _observe(self, t: Tensor, x: Tensor, u: Tensor) -> Tensor | Distribution:
         if self.declared.observed is not None:
             return x if self.declared.outputs == self.declared.states else x[list(self.declared.observed)]
-        seen = self._invoke(self.model.observe, "observe", t, x, u)
+        seen = as_law(self._invoke(self.model.observe, "observe", t, x, u))
         return seen if isinstance(seen, Distribution) else self._flat(stack_nested(seen))
 
     def _flat(self, seen: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from torchsysid.models.measurement import NoCentre
+
 if TYPE_CHECKING:
     from torchsysid.estimation.result import Result
 
@@ -111,7 +113,7 @@ def _facts(result: Result) -> list[tuple[str, ...]]:
         ("AIC, BIC", f"{result.aic:.2f}, {result.bic:.2f}"),
     ]
     if result.fitted.is_ode or len(result.fitted.data) <= MOST_FILTERED:
-        with contextlib.suppress(RuntimeError):  # the model has changed, or fails: the rest still holds
+        with contextlib.suppress(RuntimeError, NoCentre):  # the model cannot predict: the rest still holds
             facts.append(("RMSE", ", ".join(f"{name} {value:.4g}" for name, value in result.rmse().items())))
     if len(result.final_losses) > 1:
         facts.append(("starts", f"{result.agreed} of {len(result.final_losses)} reached this optimum"))

@@ -46,8 +46,7 @@ def predict_state_space(
         theta = torch.cat([theta, around.clamp(box.lower, box.upper)])
 
     def expect(t: Tensor, y: Tensor, u: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        law = model.observe(*(part.clone() for part in (t, x, *[u] * bool(len(u)))))
-        return centre(law).double().reshape(-1), torch.zeros(())
+        return centre(step.observed(t, u, x)).double().reshape(-1), torch.zeros(())
 
     means, bands, particles = [], [], min(fitted.options["particles"], MOST_PARTICLES)
     for experiment in range(len(data.experiments)):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchsysid.core.calling import Calling
 from torchsysid.estimation.simulation import Simulator
 from torchsysid.filtering.drawing import Drawing
+from torchsysid.models.laws import as_law, draw
 from torchsysid.ode.eager import EagerSystem
 
 
@@ -31,5 +32,5 @@ def measurement_draws(
             arguments = [part.clone() for part in (t, values[row, : system.n], *[u] * bool(len(u)))]
             source = generator if fresh else generator.manual_seed(seed)
             with torch.no_grad(), Calling(system.free.stand_ins(local), theta.device), Drawing(source):
-                draws = system.model.observe(*arguments).sample((count,))
+                draws = draw(as_law(system.model.observe(*arguments)), (count,))
             yield row, draws.double().reshape(count, -1)
