@@ -209,3 +209,43 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(MAX_BYTES + 1)
     with pytest.raises(ValueError, match="larger than 256 MB"):
         read_csv(tmp_path / "huge.csv")
+
+
+@pytest.mark.parametrize("text", ["y\n-\n1\n2\n", "u,y\n-,-\n1,2\n", "u,y\nkg,-\n1,2\n"])
+def test_without_times_a_first_row_of_dashes_is_not_guessed_at(text):
+    with pytest.raises(ValueError, match=r"line 2 .* units or a missing measurement"):
+        read_csv(io.StringIO(text), time=None)
+
+
+@pytest.mark.parametrize("text", ["y\nNA\n1\n", "experiment,y\na,-\na,1\n", "u,y\n3,-\n4,1\n"])
+def test_without_times_the_first_measurement_may_be_missing(text):
+    assert_array_equal(read_csv(io.StringIO(text), time=None).column("y"), [NAN, 1])
+
+
+@pytest.mark.parametrize(("form", "decades"), [("%.9g", 5), ("%.6g", 200), ("%.17g", 5)])
+def test_a_clean_file_is_read_to_the_last_bit_without_the_slow_way(monkeypatch, form, decades):
+    monkeypatch.delattr("torchsysid.data.files.data_rows")
+    cells = [form % value for value in 10 ** np.random.default_rng(0).uniform(-decades, decades, 2000)]
+    data = read_csv(io.StringIO("t,y\r\n" + "".join(f"{t},{cell}\r\n" for t, cell in enumerate(cells))))
+    assert_array_equal(data.column("y"), [float(cell) for cell in cells])
+    assert data.locate("y", 5) == "column 'y', line 7 of the file"
+
+
+def test_the_quick_way_and_the_slow_way_agree(monkeypatch):
+    def outcome(text, time):
+        try:
+            data = read_csv(io.StringIO(text), time=time)
+            return data.to_frame().to_csv(), data.experiments, data.locate("y", -1), str(data.column("y"))
+        except ValueError as error:
+            return str(error)
+
+    rng = np.random.default_rng(0)
+    cells = ["1", "2", "1.10", "1.1", "-3e2", "1.234"] * 8 + ["", "NA", "-", "01", "1e", "1,2", "\n", "1e999"]
+    cases = []
+    for _ in range(400):
+        names, mark = ["t", "y", "experiment"][rng.integers(2) : rng.integers(2, 4)], rng.choice(list(",;\t"))
+        rows = [names, *rng.choice(cells, (rng.integers(1, 7), len(names)))]
+        cases.append(("".join(mark.join(row) + "\n" for row in rows), "t" if "t" in names else None))
+    quick = [outcome(*case) for case in cases]
+    monkeypatch.setattr("torchsysid.data.files.clean_columns", lambda *_: None)
+    assert quick == [outcome(*case) for case in cases]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from operator import itemgetter
@@ -14,10 +15,12 @@ from typing import IO, Any
 import numpy as np
 
 from torchsysid.data.cells import Locate, is_missing, matches, not_a_number, number
+from torchsysid.data.clean import clean_columns
 from torchsysid.data.layout import data_rows, find_header
 from torchsysid.data.table import Data, Sheet
 
 MAX_BYTES = 256 * 2**20
+_FIRST_LINES = re.compile(r"([^\r\n]*\r?\n)(?:[^\r\n]*\r?\n){1,3}")
 _ENCODINGS = ["utf-8", "windows-1252"]
 _USUAL_MARK = {";": ",", ",": "."}
 
@@ -51,18 +54,48 @@ def read_csv(
     if encoding is not None:
         codecs.lookup(encoding)  # a misspelt name would otherwise be passed over
     file, text = _read(path, encoding)
-    header = find_header(text, file, time, delimiter, header_line)
-    rows, lines = data_rows(text, file, header, timed=time is not None)
-    kept = [i for i, name in enumerate(header.names) if name]
-    cells = [np.fromiter(map(itemgetter(i), rows), object, len(rows)) for i in kept]
-    sheet = Sheet([header.names[i] for i in kept], cells, np.array(lines), file)
-    del text, rows, lines
-    labels = matches(experiment or "experiment", sheet.names)
-    dates = matches(time, sheet.names) if time and date_format else []
-    for i in labels:
+    label = experiment or "experiment"
+    as_text = [label, time] if time and date_format else [label]
+    sheet = _clean_sheet(text, file, time, delimiter, decimal, as_text) if header_line in (None, 1) else None
+    if sheet is None:
+        header = find_header(text, file, time, delimiter, header_line)
+        rows, lines = data_rows(text, file, header, timed=time is not None)
+        kept = [i for i, name in enumerate(header.names) if name]
+        cells = [np.fromiter(map(itemgetter(i), rows), object, len(rows)) for i in kept]
+        sheet = Sheet([header.names[i] for i in kept], cells, np.array(lines), file)
+        del text, rows, lines
+        texts = _positions(as_text, sheet.names)
+        _convert(sheet, [i for i in range(len(kept)) if i not in texts], header.delimiter, decimal)
+    for i in matches(label, sheet.names):
         sheet.values[i] = _labels(sheet.values[i])
-    _convert(sheet, [i for i in range(len(kept)) if i not in labels + dates], header.delimiter, decimal)
     return Data(sheet, time=time, experiment=experiment, sd=sd, date_format=date_format)
+
+
+def _positions(wanted: list[str], names: list[str]) -> set[int]:
+    return {i for name in wanted for i in matches(name, names)}
+
+
+def _clean_sheet(
+    text: str, file: str, time: str | None, delimiter: str | None, decimal: str | None, as_text: list[str]
+) -> Sheet | None:
+    """The table, if the first line is its header and the rest is plain numbers with one reading."""
+    start = _FIRST_LINES.match(text)
+    if start is None or decimal == ",":
+        return None
+    try:
+        header = find_header(start[0], file, time, delimiter, None)
+    except ValueError:  # the header may be further down
+        return None
+    # Between semicolons, 1.234 may be a thousand and more.
+    plain = header.delimiter in ",\t|" or (header.delimiter == ";" and decimal == ".")
+    if header.line != 1 or not plain:
+        return None
+    columns = clean_columns(text[start.end(1) :], header, _positions(as_text, header.names))
+    if columns is None:
+        return None
+    kept = [i for i, name in enumerate(header.names) if name]
+    lines = np.arange(2, 2 + len(columns[0]))
+    return Sheet([header.names[i] for i in kept], [columns[i] for i in kept], lines, file)
 
 
 def _read(path: str | os.PathLike[str] | IO[Any], encoding: str | None) -> tuple[str, str]:
@@ -140,7 +173,7 @@ def _convert(sheet: Sheet, columns: list[int], delimiter: str, decimal: str | No
         elif len(found) == 1 or np.array_equal(found["."], found[","], equal_nan=True):
             sheet.values[i] = next(iter(found.values()))
         else:
-            row = int((np.abs(found["."] - found[","]) > 0).argmax())
+            row = int((~np.isclose(found["."], found[","], rtol=0, atol=0, equal_nan=True)).argmax())
             if mark := _settled_mark("," if "," in cells[row] else ".", shown, delimiter):
                 sheet.values[i] = found[mark]
             else:

@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import filterfalse, islice
 
 from torchsysid.data.cells import is_missing, loose, matches, number
 
@@ -16,6 +16,7 @@ DELIMITERS = ("\t", ";", ",", "|", " ")
 
 HEAD_LINES = 500
 _COMMENT = re.compile(r"\s*#+(\s|$)")
+_DASHES = {"-", "--", "\u2013", "\u2014"}
 _SUMMARIES = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 
 Row = tuple[str, ...]
@@ -34,7 +35,10 @@ def find_header(text: str, file: str, time: str | None, delimiter: str | None, l
     """Choose the delimiter that shows the time's name and the most numbers, and the header with it."""
     head = list(islice(io.StringIO(text, newline=None), max(HEAD_LINES, line or 0)))
     candidates = []
-    for mark in DELIMITERS if delimiter is None else [delimiter]:
+    # All the delimiters that do not occur give the same single column, so the first stands for them.
+    joined = "".join(head)
+    absent = [mark for mark in DELIMITERS if mark not in joined][1:]
+    for mark in [mark for mark in DELIMITERS if mark not in absent] if delimiter is None else [delimiter]:
         rows = {n: _split(raw, mark) for n, raw in enumerate(head, 1) if line is None or n >= line}
         rows = {n: cells for n, cells in rows.items() if any(cells)}
         if rows:
@@ -71,6 +75,11 @@ def data_rows(text: str, file: str, header: Header, timed: bool) -> tuple[list[R
         del rows[-1], lines[-1]
     if timed and rows and _is_units(rows[0]):
         del rows[0], lines[0]
+    if not timed and rows and _may_be_units(rows):
+        raise ValueError(
+            f"line {lines[0]} of {file} has a dash and no number, and without a time column it may be a row of "
+            "units or a missing measurement. Delete the line, or write NA for the dash"
+        )
     _refuse_summary(rows, lines, file)
     for i, row in enumerate(rows):
         if len(row) != width:
@@ -104,7 +113,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _header_line(rows: dict[int, list[str]], head: list[str], time: str | None) -> int:
     """The line that names the time and has the most words: a title or a row of settings has fewer."""
-    words = [_words(cells) for cells in rows.values()]
+    words = [_words(filterfalse(is_missing, cells)) for cells in rows.values()]
 
     def rank(item: tuple[int, int, int]) -> tuple[bool, bool, int, bool]:
         line, count, following = item
@@ -130,6 +139,15 @@ def _words(cells: Iterable[str]) -> int:
 
 def _is_units(row: Row) -> bool:
     return not any(re.search(r"\d\d|^[-+\s]*[\d.,]*\d(?!/\D)", cell) for cell in row)
+
+
+def _may_be_units(rows: list[Row]) -> bool:
+    """Whether the first row has the dash of a pure number. A label that comes again makes it data."""
+    first = [cell.strip() for cell in rows[0]]
+    if not (_is_units(rows[0]) and _DASHES.intersection(first)):
+        return False
+    labels = {(i, cell) for i, cell in enumerate(first) if not is_missing(cell)}
+    return labels.isdisjoint((i, cell.strip()) for row in rows[1:] for i, cell in enumerate(row))
 
 
 def _is_footnote(row: Row) -> bool:
