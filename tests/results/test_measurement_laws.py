@@ -165,3 +165,14 @@ def test_a_dict_from_forward_is_explained(engine):
 
     with pytest.raises(TypeError, match=r"forward returned a dict.*order of states"):
         sysid.Problem(Named(), sysid.Data(line_table()), engine=engine)
+
+
+def test_a_state_space_model_with_a_list_predicts():
+    class Both(Steady):
+        def observe(self, t, x):
+            return dist.Normal(x, 1), dist.Poisson(2 * x)
+
+    result = sysid.fit(Both(), sysid.Data(TABLE), seed=0, particles=200)
+    predicted, level = result.predict(), result.params["level"].item()
+    assert_allclose(predicted[["p", "q"]], np.tile([level, 2 * level], (12, 1)))
+    assert_allclose(predicted.p_prediction_upper - level, 2, atol=0.4)
