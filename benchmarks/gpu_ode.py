@@ -79,14 +79,20 @@ def million(case):
     rtols = {name: loosest(partial(their_error, peer), error) for name, peer in peers.items()}
     seconds, *theirs = side_by_side(ours, *(partial(peers[name], theta, rtols[name]) for name in peers))
     fastest, name = min(zip(theirs, peers, strict=True))
-    note = f"{accuracies(error, their_error(peers[name], rtols[name]), first)}; {torch.cuda.get_device_name()}"
+    note = (
+        f"{accuracies(error, their_error(peers[name], rtols[name]), first)}; {torch.cuda.get_device_name()}"
+    )
     return Row(f"a million candidates: {case.name}", name, seconds, fastest, 20, note)
 
 
 def against_the_cpu(case, count):
     theta, (problem, on_cpu) = candidates(case, count), problems(case)
-    seconds = side_by_side(partial(finished, problem.losses, theta), partial(on_cpu.losses, theta.cpu()), seconds=0.3)
-    return Row(f"{count:,} candidates: {case.name}", f"torchsysid on {torch.get_num_threads()} cores", *seconds)
+    seconds = side_by_side(
+        partial(finished, problem.losses, theta), partial(on_cpu.losses, theta.cpu()), seconds=0.3
+    )
+    return Row(
+        f"{count:,} candidates: {case.name}", f"torchsysid on {torch.get_num_threads()} cores", *seconds
+    )
 
 
 def run() -> list[Row]:

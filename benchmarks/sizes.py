@@ -158,7 +158,10 @@ def simulation(case):
 
 def by_differences(case, point, rtol):
     steps = np.diag(1e-4 * point)
-    up, down = ([((case.with_scipy(point + s, rtol) - case.measured) ** 2).sum() for s in sign * steps] for sign in (1, -1))
+    up, down = (
+        [((case.with_scipy(point + s, rtol) - case.measured) ** 2).sum() for s in sign * steps]
+        for sign in (1, -1)
+    )
     return (np.array(up) - down) / (2e-4 * point)
 
 
@@ -179,7 +182,9 @@ def gradient(case):
     )
     jitted = jax.jit(jax.jacfwd(forward) if len(point) < 10 else jax.grad(reverse))
     peer = {"diffrax": lambda rtol: np.asarray(jitted(point, rtol, *record))}
-    if case.stiff:  # there diffrax needs seconds, and cannot reach our accuracy in its default number of steps
+    if (
+        case.stiff
+    ):  # there diffrax needs seconds, and cannot reach our accuracy in its default number of steps
         peer = {"SciPy `odeint`, Numba, central differences": partial(by_differences, case, point)}
     return race(f"loss and gradient: {case.name}", ours, next(iter(peer.values()))(1e-13), peer)
 

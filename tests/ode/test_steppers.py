@@ -128,3 +128,30 @@ def test_each_state_is_accurate_in_its_own_units(engine):
     model = ode(lambda k, t, x: torch.stack([0 * x[0], x[2], -25 * x[1]]), [1e12, 1e-12, 0.0])
     frame = sysid.simulate(model, [4.0], engine=engine)
     assert frame["y"][0] == pytest.approx(1e-12 * np.cos(20), rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(("n", "fastest"), [(7, 1.0), (7, 1e6), (30, 1e6)])
+def test_many_parameters_against_the_matrix_exponential(n, fastest):
+    """Seven states are solved on their nonzeros, and thirty dense ones by the general elimination."""
+    coupling = torch.rand(n, n, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) / n
+    coupling *= (coupling > 0.6 / n) | (n > 7)
+    speeds = torch.logspace(0, np.log10(fastest), n, dtype=torch.float64)
+
+    def matrix(k):
+        return coupling * k[n:] - torch.diag(k[:n] * speeds)
+
+    names, k = [f"x{i}" for i in range(n)], np.linspace(0.5, 2, 2 * n)
+    model = ode(lambda k, t, x: matrix(k) @ x, lambda k: torch.ones(n), k=k, states=names)
+    problem = sysid.Problem(model, zeros([0.5, 1.0], *names), engine="compiled")
+
+    def states(k):
+        return torch.cat([torch.linalg.matrix_exp(matrix(k) * t).sum(1) for t in (0.5, 1.0)])
+
+    expected = exact(lambda k: states(k).square().sum(), k)
+    np.testing.assert_allclose(
+        np.hstack(loss_and_gradient(problem)), np.hstack(expected), rtol=1e-5, atol=1e-8
+    )
+    jacobian = torch.autograd.functional.jacobian(states, torch.tensor(k))
+    for count in (1, 8):  # with lanes to spare, and without
+        curvature = problem.objective().expansion(torch.tensor(k).repeat(count, 1)).curvature[0, 0]
+        torch.testing.assert_close(curvature, 2 * jacobian.T @ jacobian, rtol=1e-5, atol=1e-8)

@@ -7,19 +7,23 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchsysid.compiler.graph import ONE, TRUE, Node, blend, substitute, var
+from torchsysid.compiler.native import WIDTH
 from torchsysid.compiler.tracing import Lowered, Trace, Tracer, lock
 from torchsysid.core.box import Box
-from torchsysid.ode.engine import Engine, Expansion, Work, flag_unless_finite
+from torchsysid.ode.engine import STORED, Engine, Expansion, Work, flag_unless_finite
 from torchsysid.ode.launch import launch, with_switch
 from torchsysid.ode.program import Equations, Program, Readout, at_time
 from torchsysid.ode.system import System
 
 #: How many distinct models keep their code in memory.
 KEPT = 64
+#: From this many free entries on, spare lanes share a candidate's sensitivities.
+WORTH_DEALING = 12
 _CONSTANTS = ("start constants", "rate constants", "row constants")
 
 
@@ -107,18 +111,19 @@ class _Programs:
         ]
         self.made: dict[tuple[str, bool], Program] = {}
 
-    def get(self, use: str, implicit: bool) -> Program:
-        if (use, implicit) not in self.made:
+    def get(self, use: str, implicit: bool, parts: int = 1) -> Program:
+        key = (use, implicit, parts)
+        if key not in self.made:
             width = 2 + 2 * self.form.measurements
             if use == "rows":
                 readout = Readout([node for nodes in self.row for node in nodes], True, width)
-            elif use == "expansion":
-                readout = Readout(self.row[0] + self.row[1], False, width, [ONE, *self.row[2]])
+            elif use == "expansion":  # a lane with only some of the directions cannot sum their products
+                readout = Readout(self.row[0] + self.row[1], parts > 1, width, [ONE, *self.row[2]])
             else:
                 readout = Readout(self.row[0], False, width)
             directions = self.form.directions if use in ("gradient", "expansion") else 0
-            self.made[use, implicit] = Program(self.equations, readout, self.offsets, directions, implicit)
-        return self.made[use, implicit]
+            self.made[key] = Program(self.equations, readout, self.offsets, directions, implicit, parts)
+        return self.made[key]
 
 
 _programs = lru_cache(KEPT)(_Programs)
@@ -153,12 +158,29 @@ class CompiledEngine(Engine):
         constants = [value for trace in traces for value in trace.constants]
         self.constants = torch.tensor([*constants, 0.0], dtype=torch.float64, device=free.device)
 
-    def _run(self, use: str, work: Work, rows: int = 0) -> tuple[Tensor, Tensor]:
+    def _run(self, use: str, work: Work, rows: int = 0, parts: int = 1) -> tuple[Tensor, Tensor]:
         def attempt(implicit: bool, theta: Tensor, job: Tensor) -> tuple[Tensor, Tensor]:
-            program = self.programs.get(use, implicit)
+            program = self.programs.get(use, implicit, parts)
             return launch(program, self.constants, theta, job, work.schedule, work.settings, rows)
 
         return with_switch(attempt, bool(self.system.declared.algebraic), work.theta, work.job)
+
+    def _has_spare_lanes(self, work: Work) -> bool:
+        return len(work.theta) <= WIDTH // 2 and self.system.free.directions >= WORTH_DEALING
+
+    def _dealt(self, use: str, work: Work, rows: int, values: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Give each candidate a whole vector of lanes, and deal its directions out among them.
+
+        Returns the values ``[P, rows, values]``, their slopes ``[P, rows, directions, values]``, and the statuses.
+        """
+        count, number = len(work.theta), torch.arange(WIDTH).to(work.theta)
+        theta = torch.cat([work.theta.repeat_interleave(WIDTH, dim=0), number.repeat(count)[:, None]], dim=1)
+        out, status = self._run(
+            use, work._replace(theta=theta, job=work.job.repeat_interleave(WIDTH)), rows, WIDTH
+        )
+        out = out.view(count, WIDTH, rows, -1, values)
+        slopes = out[..., 1:, :].permute(0, 2, 3, 1, 4).flatten(2, 3)[:, :, : self.system.free.directions]
+        return out[:, 0, :, 0], slopes, status.view(count, WIDTH).amax(dim=1)
 
     def rows(self, work: Work) -> tuple[Tensor, Tensor]:
         rows = work.longest()
@@ -175,14 +197,24 @@ class CompiledEngine(Engine):
     def gradient(self, work: Work, box: Box) -> Tensor:
         if self.programs.equations.jumps:
             return super().gradient(work, box)
+        if self._has_spare_lanes(work):
+            _, slopes, status = self._dealt("gradient", work, 1, 1)
+            return slopes[:, 0, :, 0].masked_fill(status[:, None] != 0, torch.nan)
         out, status = self._run("gradient", work)
         return out[:, 1:].masked_fill(status[:, None] != 0, torch.nan)
 
     def expansion(self, work: Work, box: Box) -> Expansion:
         if self.programs.equations.jumps:
             return super().expansion(work, box)
+        size, width = self.system.free.directions, 1 + len(self.programs.row[1])
+        if self._has_spare_lanes(work) and 0 < work.longest() * width * size < STORED:
+            values, slopes, status = self._dealt("expansion", work, work.longest(), width)
+            scaled = slopes[..., 1:].transpose(1, 2).flatten(2).cpu().numpy()
+            products = torch.from_numpy(
+                np.einsum("pik,pjk->pij", scaled, scaled)
+            )  # on one thread, for equal bits
+            return Expansion(values[..., 0].sum(1), slopes[..., 0].sum(1), products.to(slopes.device), status)
         out, status = self._run("expansion", work)
-        size = self.system.free.directions
         curvature = out[:, _unpacking(size, out.device)].view(len(out), size, size)
         return Expansion(out[:, 0], out[:, 1 : 1 + size], curvature, status)
 

@@ -9,8 +9,21 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torchsysid.compiler.derivatives import gradient
-from torchsysid.compiler.graph import ONE, ZERO, Node, const, ordered, substitute, total, var, variables
+from torchsysid.compiler.graph import (
+    ONE,
+    ZERO,
+    Node,
+    blend,
+    const,
+    equal,
+    ordered,
+    substitute,
+    total,
+    var,
+    variables,
+)
 from torchsysid.compiler.routine import Block, Place, Routine, stores
+from torchsysid.ode.elimination import eliminate
 from torchsysid.ode.kernel.layout import Layout
 from torchsysid.ode.switches import has_level_switch, has_moving_jump, time_ahead
 
@@ -30,6 +43,16 @@ class Equations:
     @cached_property
     def ahead(self) -> Node:
         return time_ahead(self.rates)
+
+    @cached_property
+    def slopes(self) -> list[dict[Node, Node]]:
+        """The derivatives of each rate for the states and the time."""
+        return [gradient(rate, ("x", "t")) for rate in self.rates]
+
+    @cached_property
+    def elimination(self) -> tuple[Block, Block] | None:
+        entries = [(i, v.value[1]) for i, row in enumerate(self.slopes) for v in row if v is not var("t")]
+        return eliminate(len(self.rates), entries)
 
     @cached_property
     def jumps(self) -> bool:
@@ -57,6 +80,8 @@ class Program:
     Args:
         constants: the name of each array of constants -> where it starts in ``c``.
         directions: for how many of the first parameters sensitivities are carried.
+        parts: among how many lanes those are dealt out. Each then has its number as one more parameter, and
+            lane k carries the directions k, k + parts, ...
     """
 
     equations: Equations
@@ -64,6 +89,7 @@ class Program:
     constants: Mapping[str, int]
     directions: int
     implicit: bool
+    parts: int = 1
     compiled: dict[str, Any] = field(default_factory=dict)  # by the type of device
 
     @cached_property
@@ -71,8 +97,8 @@ class Program:
         equations = self.equations
         return Layout.plan(
             n=len(equations.rates),
-            directions=self.directions,
-            parameters=equations.parameters,
+            directions=-(-self.directions // self.parts),
+            parameters=equations.parameters + (self.parts > 1),
             segment_width=equations.segment_width,
             row_width=self.readout.row_width,
             values=len(self.readout.values),
@@ -81,13 +107,26 @@ class Program:
             algebraic=bool(equations.algebraic),
             breaks=equations.ahead is not const(math.inf),
             timed=var("origin") in ordered(equations.rates) or has_level_switch(equations.rates),
+            sparse=self.implicit and equations.elimination is not None,
         )
 
     def routines(self) -> list[Routine]:
         """In the order of their numbers in ``kernel.layout``."""
         m, equations = self.layout, self.equations
         places = {name: Place(start, shared=True) for name, start in self.constants.items()}
-        for name in ("origin", "gate", "ahead", "p", "segment", "row", "mass", "drift", "along", "jacobian"):
+        for name in (
+            "origin",
+            "gate",
+            "ahead",
+            "p",
+            "segment",
+            "row",
+            "mass",
+            "drift",
+            "along",
+            "jacobian",
+            "lu",
+        ):
             places[name] = Place(getattr(m, name))
         at_stage = places | {"t": Place(m.t), "x": Place(m.y), "dx": Place(m.y + m.n, m.n)}
         at_base = places | {"t": Place(m.base_time), "x": Place(m.x), "dx": Place(m.x + m.n, m.n)}
@@ -110,7 +149,7 @@ class Program:
     def _second_order(self, places: dict[str, Place]) -> list[Routine]:
         n = self.layout.n
         columns = {variable: j for j, variable in enumerate([*variables("x", n), var("t")])}
-        slopes = [gradient(rate, ("x", "t")) for rate in self.equations.rates]
+        slopes = self.equations.slopes
         entries = [
             ("jacobian", i * n + columns[variable], slope) if columns[variable] < n else ("drift", i, slope)
             for i, row in enumerate(slopes)
@@ -118,7 +157,9 @@ class Program:
         ]
         products = [total(slope * var("along", columns[v]) for v, slope in row.items()) for row in slopes]
         curvature = self._with_sensitivities(products if self.directions else [], places)
-        return [Routine([Block(entries)], places), curvature._replace(blocks=curvature.blocks[1:])]
+        routines = [Routine([Block(entries)], places), curvature._replace(blocks=curvature.blocks[1:])]
+        at_caller = places | {"out": Place(0, moves=True)}
+        return routines + [Routine([block], at_caller) for block in self.equations.elimination or ()]
 
     def _with_sensitivities(
         self,
@@ -143,13 +184,20 @@ class Program:
                 ]
                 through_states.append(total(slope * var("dx", j) for name, j, slope in slopes if name == "x"))
                 direct += [
-                    ((1 + j) * count + i, slope)
+                    ((1 + j // self.parts) * count + i, self._in_its_lane(j, slope))
                     for name, j, slope in slopes
                     if name == "p" and j < self.directions
                 ]
-            blocks.append(Block(stores("dout", through_states), self.directions))
-            blocks.append(Block([("out", k, var("out", k) + slope) for k, slope in direct]))
+            blocks.append(Block(stores("dout", through_states), self.layout.directions))
+            sums: dict[int, Node] = {}
+            for k, slope in direct:
+                sums[k] = sums.get(k, var("out", k)) + slope
+            blocks.append(Block([("out", k, value) for k, value in sums.items()]))
         return Routine(blocks, places)
+
+    def _in_its_lane(self, direction: int, slope: Node) -> Node:
+        mine = equal(var("p", self.equations.parameters), direction % self.parts)
+        return slope if self.parts == 1 else blend(mine, slope, ZERO)
 
 
 def at_time(nodes: Sequence[Node], absolute: Node, elapsed: Node, degrees: Sequence[int]) -> list[Node]:

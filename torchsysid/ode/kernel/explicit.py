@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchsysid.compiler.lanes import Array, Lanes, Workspace, call, smaller, spread, where
+from torchsysid.ode.kernel.control import PEAK_FRACTION, SENSITIVITY_SLACK
 from torchsysid.ode.kernel.layout import RATE, Layout
 from torchsysid.ode.kernel.tableaus import TSIT_DENSE, TSIT_ERROR, TSIT_STAGES, TSIT_TIMES
 
@@ -67,11 +68,13 @@ def stiffness(m: Layout, w: Workspace) -> Lanes:
     """
     rates = spread(0.0, w[m.t])
     states = spread(1e-300, rates)
-    for i in range(m.n):
+    for i in range(m.size):
         apart = spread(0.0, rates)
         for j in range(6):
             apart += (TSIT_STAGES[6, j] - TSIT_STAGES[5, j]) * w[m.k + j * m.size + i]
-        weight = where(w[m.peak + i] > 0.0, 1.0 / w[m.peak + i], 0.0)
+        # Weighted as errors are, or a fast mode that has decayed to its tolerance would not show.
+        size = abs(w[m.x + i]) + (PEAK_FRACTION if i < m.n else SENSITIVITY_SLACK) * w[m.peak + i]
+        weight = where(size > 0.0, 1.0 / size, 0.0)
         change = (w[m.k + 6 * m.size + i] - w[m.k + 5 * m.size + i]) * weight
         rates += change * change
         states += (apart * weight) * (apart * weight)

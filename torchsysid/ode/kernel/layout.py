@@ -24,6 +24,8 @@ DOSE = 3  # adds ``gate`` times the segment's impulses to x
 BREAK = 4  # the time until the model's next switch -> ahead
 JACOBIAN = 5  # at x and ``base_time``: the nonzeros of df/dx -> jacobian, and df/dt -> drift
 CURVATURE = 6  # at x and ``base_time``: the sensitivities of (df/dx, df/dt) times ``along`` -> at
+FACTOR = 7  # ``gate`` times the mass, less the Jacobian, factored without swaps -> lu; its largest multiplier -> at
+SOLVE = 8  # with those factors, in place at ``at``
 
 # The columns of the table of jobs. A job is one experiment, or some of its rows.
 ROW, ROW_STOP, SEGMENT, SEGMENT_STOP, ORIGIN, END, LONGEST_STEP = range(7)
@@ -57,7 +59,8 @@ class Layout(NamedTuple):
     sums: int  # 0 stores every row. Otherwise: the loss, its gradient, and a lower triangle of curvature
     algebraic: int
     breaks: int
-    timed: int  # whether the derivative reads the time
+    timed: int  # whether steps are limited, because the derivative may hide a pulse
+    sparse: int  # whether the model has FACTOR and SOLVE
     t: int
     base_time: int
     origin: int
@@ -97,21 +100,12 @@ class Layout(NamedTuple):
         algebraic: bool,
         breaks: bool,
         timed: bool,
+        sparse: bool = False,
     ) -> Layout:
         size, square = n * (1 + directions), n * n * implicit
         sums = 0 if store else 1 + directions + (directions * (directions + 1) // 2 if values > 1 else 0)
-        lengths = [
-            1,
-            1,
-            1,
-            1,
-            1,
-            parameters,
-            segment_width + 1,
-            row_width + 1,
-            *[size] * 5,
-            (8 if implicit else 7) * size,
-        ]
+        lengths = [1] * 5 + [parameters, segment_width + 1, row_width + 1] + [size] * 5
+        lengths += [(8 if implicit else 7) * size]
         lengths += [values * (1 + directions), sums, n, n, n + 1, square, square, square]
         sizes = (n, directions, size, parameters, segment_width, row_width, values, sums)
-        return cls(*sizes, int(algebraic), int(breaks), int(timed), 0, *accumulate(lengths))
+        return cls(*sizes, int(algebraic), int(breaks), int(timed), int(sparse), 0, *accumulate(lengths))

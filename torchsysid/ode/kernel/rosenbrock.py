@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchsysid.compiler.lanes import Array, Lanes, Workspace, call, smaller, spread
-from torchsysid.ode.kernel.layout import CURVATURE, JACOBIAN, RATE, Layout
-from torchsysid.ode.kernel.linear import factor, solve
+from torchsysid.compiler.lanes import Array, Lanes, Workspace, any_of, call, smaller, spread
+from torchsysid.ode.kernel.layout import CURVATURE, FACTOR, JACOBIAN, RATE, SOLVE, Layout
+from torchsysid.ode.kernel.linear import SWAP_ABOVE, factor, solve
 from torchsysid.ode.kernel.tableaus import RODAS_COUPLING, RODAS_DRIFT, RODAS_GAMMA, RODAS_STAGES, RODAS_TIMES
 
 
@@ -19,11 +19,17 @@ def rosenbrock_step(m: Layout, model: Any, w: Workspace, c: Array, t: Lanes, h: 
     w[m.base_time] = t
     call(model, JACOBIAN, w, c, 0)
     rate = 1.0 / h
-    for i in range(m.n * m.n):
-        w[m.lu + i] = -w[m.jacobian + i]
-    for i in range(m.n):
-        w[m.lu + i * m.n + i] += w[m.mass + i] * rate * (1.0 / RODAS_GAMMA)
-    swapped = factor(m, w)
+    w[m.gate] = rate * (1.0 / RODAS_GAMMA)
+    dense, swapped = not m.sparse, False
+    if m.sparse:
+        call(model, FACTOR, w, c, m.error)
+        dense = any_of(w[m.error] > SWAP_ABOVE)
+    if dense:
+        for i in range(m.n * m.n):
+            w[m.lu + i] = -w[m.jacobian + i]
+        for i in range(m.n):
+            w[m.lu + i * m.n + i] += w[m.mass + i] * w[m.gate]
+        swapped = factor(m, w)
 
     for stage in range(8):
         k = m.k + stage * m.size
@@ -40,7 +46,7 @@ def rosenbrock_step(m: Layout, model: Any, w: Workspace, c: Array, t: Lanes, h: 
         elapsed = RODAS_DRIFT[stage] * h
         for i in range(m.n):
             w[k + i] += w[m.mass + i] * w[m.new + i] + elapsed * w[m.drift + i]
-        solve(m, w, swapped, k)
+        _solve(m, model, w, c, dense, swapped, k)
         if m.directions:
             for i in range(m.n):
                 w[m.along + i] = w[k + i]
@@ -50,8 +56,15 @@ def rosenbrock_step(m: Layout, model: Any, w: Workspace, c: Array, t: Lanes, h: 
                 block = m.n * (1 + d)
                 for i in range(m.n):
                     w[k + block + i] += w[m.mass + i] * w[m.new + block + i] + w[m.error + block + i]
-                solve(m, w, swapped, k + block)
+                _solve(m, model, w, c, dense, swapped, k + block)
 
     for i in range(m.size):
         w[m.error + i] = w[m.k + 7 * m.size + i]
         w[m.new + i] = w[m.y + i] + w[m.error + i]
+
+
+def _solve(m: Layout, model: Any, w: Workspace, c: Array, dense: bool, swapped: bool, at: int) -> None:
+    if dense:
+        solve(m, w, swapped, at)
+    else:
+        call(model, SOLVE, w, c, at)
