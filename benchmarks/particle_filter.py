@@ -14,7 +14,7 @@ import numpy as np
 
 import torchsysid as sysid
 from benchmarks.harness import Row, duration, empty_cache, side_by_side, timed
-from benchmarks.plain_filters import RESAMPLERS, Tracking, Volatility, jax_filter, measurements
+from benchmarks.plain_filters import RESAMPLERS, Cascade, Tracking, Volatility, jax_filter, measurements
 
 
 def with_particles(model, p, y, count):
@@ -65,4 +65,4 @@ def run() -> list[Row]:
             for model, states in ((Volatility(), "volatility, 1 state"), (Tracking(), "tracking, 4 states"))
             for count, rows in ((1000, 500), (100_000, 100))
             for row in compare(model, states, count, rows)
-        ]
+        ] + compare(Cascade(), "cascade, 10 states", 10_000, 100)

@@ -1,4 +1,4 @@
-"""The filter benchmarks' two models: for torchsysid, as a hand-written JAX scan, and for ``particles``."""
+"""The filter benchmarks' models: for torchsysid, as a hand-written JAX scan, and for ``particles``."""
 
 from __future__ import annotations
 
@@ -50,6 +50,53 @@ class Volatility(sysid.StateSpace):
         from particles.state_space_models import StochVol
 
         return StochVol(mu=2 * np.log(p[2]), rho=p[0], sigma=p[1])
+
+
+class Cascade(sysid.StateSpace):
+    """Ten noisy compartments, each filled by the one before. The last is measured."""
+
+    outputs = ("y",)
+
+    def __init__(self):
+        super().__init__()
+        self.keep = sysid.Parameter(0.7, bounds=(0, 1))
+        self.shake = sysid.Parameter(0.3, bounds=(0.01, 1))
+
+    def initial(self):
+        return Normal(torch.zeros(10), 1)
+
+    def transition(self, t, x):
+        return Normal(self.keep * x + 0.25 * x.roll(1).tanh(), self.shake)
+
+    def observe(self, t, x):
+        return Normal(x[-1], 0.5)
+
+    @staticmethod
+    def in_jax(p):
+        return (
+            lambda key, n: jax.random.normal(key, (n, 10)),
+            lambda key, x: (
+                p[0] * x + 0.25 * jnp.tanh(jnp.roll(x, 1, 1)) + p[1] * jax.random.normal(key, x.shape)
+            ),
+            lambda x, y: norm.logpdf(y[0], x[:, -1], 0.5),
+        )
+
+    @staticmethod
+    def in_particles(p):
+        from particles import distributions, state_space_models
+
+        class InParticles(state_space_models.StateSpaceModel):
+            def PX0(self):
+                return distributions.MvNormal(loc=np.zeros(10))
+
+            def PX(self, t, xp):
+                mean = p[0] * xp + 0.25 * np.tanh(np.roll(xp, 1, 1))
+                return distributions.MvNormal(loc=mean, scale=p[1], cov=np.eye(10))
+
+            def PY(self, t, xp, x):
+                return distributions.Normal(x[:, -1], 0.5)
+
+        return InParticles()
 
 
 class Tracking(sysid.StateSpace):

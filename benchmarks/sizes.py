@@ -46,6 +46,12 @@ def reacting_ring(x, t, p):
     return p[0] * (xp.roll(x, 1) - 2 * x + xp.roll(x, -1)) + p[1] * x * (1 - x)
 
 
+def hybrid(x, t, p):
+    """Decay, and a network with 16 hidden units."""
+    hidden = xp.tanh((p[:32].reshape(16, 2) - 1) @ x)
+    return (p[32:].reshape(2, 16) - 1) @ hidden - 0.3 * x
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -117,6 +123,7 @@ def ring(n):
 
 
 ONE = Case("1 state, 10 rows", logistic, np.array([0.1]), np.array([0.8, 2.0]), 10)
+HYBRID = Case("a network of 64 weights", hybrid, np.ones(2), np.random.default_rng(0).uniform(0.3, 1.7, 64))
 LONG = Case("1 state, a million rows", logistic, np.array([0.1]), np.array([0.8, 2.0]), 10**6)
 
 
@@ -182,9 +189,7 @@ def gradient(case):
     )
     jitted = jax.jit(jax.jacfwd(forward) if len(point) < 10 else jax.grad(reverse))
     peer = {"diffrax": lambda rtol: np.asarray(jitted(point, rtol, *record))}
-    if (
-        case.stiff
-    ):  # there diffrax needs seconds, and cannot reach our accuracy in its default number of steps
+    if case.stiff:  # diffrax runs out of steps before it reaches our accuracy
         peer = {"SciPy `odeint`, Numba, central differences": partial(by_differences, case, point)}
     return race(f"loss and gradient: {case.name}", ours, next(iter(peer.values()))(1e-13), peer)
 
@@ -244,8 +249,8 @@ def importing():
 
 
 def rows() -> Iterator[Row]:
-    yield from map(simulation, (ONE, LONG, chain(10), chain(100), ring(10), ring(100)))
-    yield from map(gradient, (ONE, LONG, chain(10), chain(100), ring(100)))
+    yield from map(simulation, (ONE, LONG, chain(10), chain(100), ring(10), ring(100), HYBRID))
+    yield from map(gradient, (ONE, LONG, chain(10), chain(100), ring(100), HYBRID))
     yield from map(local_fit, (ONE, LONG, chain(10), chain(100), ring(100)))
     yield local_fit(ONE, 1000)
     yield from map(reading, (100, 10**6))

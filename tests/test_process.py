@@ -28,7 +28,8 @@ import sys, torch, torchsysid as sysid
 from tests.building import ode, zeros
 model = ode(lambda k, t, x: torch.stack([-k[0] * x[1], x[1] - x[0]]), [1.0, 0.0], algebraic=("y",))
 result = sysid.fit(model, sysid.Data({"t": [1, 2], "x": [0.5, 0.25], "y": [0.5, 0.25]}), seed=0)
-print(f"{model.k.item():.6f}", [name for name in ("numba", "botorch", "matplotlib", "torch._dynamo") if name in sys.modules])
+heavy = ("numba", "botorch", "matplotlib", "torch._dynamo")
+print(f"{model.k.item():.6f}", [name for name in heavy if name in sys.modules])
 """
 
 

@@ -109,7 +109,7 @@ class _Programs:
         self.row = [
             substitute(at_time(nodes, var("row", 1), var("row", 0), form.degrees), cells) for nodes in row
         ]
-        self.made: dict[tuple[str, bool], Program] = {}
+        self.made: dict[tuple[str, bool, int], Program] = {}
 
     def get(self, use: str, implicit: bool, parts: int = 1) -> Program:
         key = (use, implicit, parts)
