@@ -117,7 +117,6 @@ class Fits:
         return 2
 
     def __getitem__(self, seed):
-        torch.set_num_threads(2)  # the parent's pool has no threads here
         return lynx_hare_loss(seed)
 
 

@@ -1,6 +1,7 @@
 """Fits a line to each rank's shard of the data. Run by torchrun, and imported for the one-process result."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -47,4 +48,5 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:  # this would hang if it waited for the other rank
         results["alone"] = fit(SPSA, "plain", 0, 1, distributed=False)
     Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads now and then abort an interpreter that shuts down in the usual way

@@ -110,21 +110,24 @@ class Engine(ABC):
         size = self.system.free.directions
         centre = work.theta[:, :size]
         step = self._steps(work, box)
-        ends = torch.stack([centre + step, centre - step], dim=1).clamp(box.lower, box.upper)
+        # Beside a bound, both points lie on the inner side.
+        up = torch.where(centre + step > box.upper, centre - 2 * step, centre + step)
+        down = torch.where(centre - step < box.lower, centre + 2 * step, centre - step)
+        ends = torch.stack([up, down], dim=1)
         points = work.theta[:, None, None, :].repeat(1, 2, size, 1)
         points[..., :size].diagonal(dim1=2, dim2=3).copy_(ends)
         points = torch.cat([work.theta[:, None], points.flatten(1, 2)], dim=1)
         spread = work._replace(theta=points.flatten(0, 1), job=work.job.repeat_interleave(1 + 2 * size))
         values, status = (part.unflatten(0, points.shape[:2]) for part in self.rows(spread))
 
-        # Next to a failure, the centre takes that side's place.
+        # The slope of the parabola through the three points, or next to a failure, of the line through two.
         quantities = values.shape[-1] // 2
-        failed = status[:, 1:].unflatten(1, (2, size)) != 0
-        sides = values[:, 1:, :, : 1 + quantities].unflatten(1, (2, size))
-        if failed.any():
-            sides = torch.where(failed[..., None, None], values[:, None, :1, :, : 1 + quantities], sides)
-            ends = torch.where(failed, centre[:, None], ends)
-        apart = (ends[:, 0] - ends[:, 1]).clamp(min=1e-300)
-        slopes = (sides[:, 0] - sides[:, 1]) / apart[..., None, None]
+        failed, offsets = status[:, 1:].unflatten(1, (2, size)) != 0, ends - centre[:, None]
+        shares = torch.where(failed.flip(1), 1.0, offsets.flip(1) / (offsets.flip(1) - offsets))
+        rises = (values[:, 1:, :, : 1 + quantities] - values[:, :1, :, : 1 + quantities]).unflatten(
+            1, (2, size)
+        )
+        parts = rises * (shares / offsets)[..., None, None]
+        slopes = (parts.masked_fill(failed[..., None, None], 0.0) if failed.any() else parts).sum(dim=1)
         scaled = (slopes[..., 1:] * values[:, :1, :, 1 + quantities :]).flatten(2)
         return Expansion(values[:, 0, :, 0].sum(1), slopes[..., 0].sum(2), scaled @ scaled.mT, status[:, 0])
