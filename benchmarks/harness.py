@@ -122,7 +122,7 @@ def table(rows: Iterable[Row]) -> str:
     lines = ["| work | peer | torchsysid | peer's time | ratio | target | notes |", "|---" * 7 + "|"]
     for row in rows:
         theirs = "" if row.theirs is None else duration(row.theirs)
-        ratio = "" if row.ratio is None else f"{row.ratio:,.{int(row.ratio < 100)}f}x"
+        ratio = "" if row.ratio is None else f"{row.ratio:,.{int(row.ratio < 100) + int(row.ratio < 0.1)}f}x"
         target = "" if row.target is None else f"{row.target:g}x" + " **missed**" * row.missed
         cells = row.work, row.peer, duration(row.ours), theirs, ratio, target, row.note
         lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")

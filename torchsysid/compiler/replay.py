@@ -35,17 +35,17 @@ class Log:
 
     def describe(self, value: Any, captured: list[Tensor]) -> Any:
         """Something that is equal in two runs only if ``value`` means the same in both."""
+        if id(value) in self.known:
+            return (Tensor, id(value))
+        if isinstance(value, (tuple, list)):
+            return [self.describe(item, captured) for item in value]
         if isinstance(value, Tensor):
-            if id(value) in self.known:
-                return (Tensor, id(value))
             if self.capture and value.requires_grad:
                 return (Tensor, position_in(captured, value), value.shape, value.dtype)
             contents = _contents(value)
             if self.outside is not None:
                 self.outside.append((value, contents))
             return contents
-        if isinstance(value, tuple | list):
-            return [self.describe(item, captured) for item in value]
         if isinstance(value, slice):
             return (slice, self.describe((value.start, value.stop, value.step), captured))
         if isinstance(value, dict):

@@ -187,6 +187,13 @@ class Closure:
 
     problem: Problem
     batch: Batch | None
+    objective: Objective | None = None
+
+    def for_one_step(self) -> Closure:
+        """A closure whose ``score`` does not look at an ODE model again, for calls between which it cannot change."""
+        return (
+            self if self.filtered else Closure(self.problem, self.batch, self.problem.objective(self.batch))
+        )
 
     @property
     def filtered(self) -> bool:
@@ -204,7 +211,7 @@ class Closure:
 
     def score(self, parameters: Sequence[Tensor], values: Tensor) -> Tensor:
         """The losses with ``[P, n]`` flat ``values`` in the place of these ``parameters``."""
-        tensors = self.problem.free.tensors
+        tensors = (self.objective or self.problem).free.tensors
         if list(map(id, parameters)) != list(map(id, tensors)):
             given = dict(
                 zip(map(id, parameters), values.split([p.numel() for p in parameters], dim=1), strict=True)
@@ -213,7 +220,9 @@ class Closure:
                 given[id(p)] if id(p) in given else flatten([p]).expand(len(values), -1) for p in tensors
             ]
             values = torch.cat(columns, dim=1)
-        return self.problem.losses(values, self.batch)
+        if self.objective is None:
+            return self.problem.losses(values, self.batch)
+        return self.objective.losses(values.double())
 
 
 class _Loss(torch.autograd.Function):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ class Objective:
         values = self.space.box.from_unit(points).to(self.device)
         if self.distributed:
             values = from_first_rank(values, self.device)
-        score = getattr(self.closure, "score", None)
+        score = self._score
         losses = self._one_by_one(points, values) if score is None else self._together(score, values)
         if self.distributed:
             losses = _sum_over_ranks(losses, values)
@@ -73,6 +74,12 @@ class Objective:
             raise NoLoss
         self.evaluations += len(points)
         return _failures_to_inf(losses)
+
+    @cached_property
+    def _score(self) -> Callable[..., Tensor] | None:
+        """A closure may prepare once for all the populations of a step."""
+        prepare = getattr(self.closure, "for_one_step", None)
+        return getattr(prepare() if prepare else self.closure, "score", None)
 
     def _together(self, score: Callable[..., Tensor], values: Tensor) -> Tensor:
         with torch.no_grad():
