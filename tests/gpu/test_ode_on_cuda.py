@@ -39,6 +39,9 @@ def test_kernels_compile_to_ptx(name, without_a_driver):
     ptx = target.compile_ptx(kernel_of(program), KINDS, (8, 0))
     assert ".entry" in ptx
     assert "fma.rn.f64" in ptx
+    code = target.assemble(ptx, (8, 0))
+    assert code.startswith(b"\x7fELF")
+    assert b"\0kernel\0" in code
 
 
 def test_missing_extra_is_named(monkeypatch):

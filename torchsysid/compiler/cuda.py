@@ -1,6 +1,6 @@
 """The CUDA target: one thread is one lane, and numba-cuda compiles the same kernels and routines to PTX.
 
-The PTX shares the disk cache of the CPU's code. It is launched through the driver on torch's stream, with
+The assembled code shares the disk cache of the CPU's code. It is launched through the driver on torch's stream, with
 the addresses of torch's own tensors.
 """
 
@@ -138,6 +138,22 @@ def compile_ptx(kernel: Callable[..., None], kinds: str, capability: tuple[int, 
     return _numba_cuda().compile_ptx(kernel, signature, cc=capability)[0]  # type: ignore[no-any-return]
 
 
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code whose entry is named ``kernel``. A driver older than the compiler would refuse the PTX."""
+    from cuda.bindings import nvjitlink
+
+    source = ptx.replace(re.findall(r"\.entry\s+([\w$]+)", ptx)[0], "kernel").encode()
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(linker)
+        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, code)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(code)
+
+
 class CudaKernel:
     """A kernel that is loaded on one device for as long as this object lives.
 
@@ -158,14 +174,13 @@ class CudaKernel:
         )
         with lock, torch.cuda.device(device):
             version = importlib.metadata.version("numba-cuda")
-            ptx = cached(
-                f"ptx {version} {capability} {recipe}",
-                lambda: compile_ptx(make(), kinds, capability).encode(),
+            code = cached(
+                f"cuda {version} {capability} {recipe}",
+                lambda: assemble(compile_ptx(make(), kinds, capability), capability),
             )
             torch.cuda.current_stream().synchronize()  # makes torch's context current in this thread
-            module = _checked(driver.cuModuleLoadData(ptx + b"\0"))
-            entry = re.findall(rb"\.entry\s+([\w$]+)", ptx)[0]
-            self._function = _checked(driver.cuModuleGetFunction(module, entry))
+            module = _checked(driver.cuModuleLoadData(code))
+            self._function = _checked(driver.cuModuleGetFunction(module, b"kernel"))
         weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
 
     def __call__(self, blocks: int, threads: int, *args: Tensor | float, shared: int = 0) -> None:
