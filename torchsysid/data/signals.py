@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -72,6 +73,18 @@ def segments(
     columns = [grid.times[points], *(signal.at(points) for signal in signals), *(d[points] for d in doses)]
     offsets = np.append(np.searchsorted(points, grid.starts), len(points))
     return Segments(np.column_stack(columns), offsets, degrees)
+
+
+def input_values(cell: Callable[[int], Any], time: Any, degrees: Sequence[int]) -> list[Any]:
+    """Each input at ``time``, from a segment whose column k is ``cell(k)``: as tensors, or as a graph's nodes."""
+    since, column, values = time - cell(0), 1, []
+    for degree in degrees:
+        value = cell(column + degree)
+        for power in reversed(range(degree)):
+            value = value * since + cell(column + power)
+        values.append(value)
+        column += degree + 1
+    return values
 
 
 def input_degrees(inputs: Sequence[str], interpolate: str | Mapping[str, str]) -> tuple[int, ...]:

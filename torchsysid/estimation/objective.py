@@ -106,17 +106,9 @@ class Objective:
             return torch.cat([self.losses(part) for part in theta.split(size)])
         if not len(theta):
             return theta.new_zeros(0)
-        each = self.job_losses(theta)
-        return each[:, 0] if each.shape[1] == 1 else each.sum(dim=1)
-
-    def job_losses(self, theta: Tensor, jobs: Tensor | None = None) -> Tensor:
-        """``[P, n] -> [P, J]``, infinite for a lane that fails."""
-        loss, status = self.engine.losses(self.work(theta, jobs))
-        return (
-            loss.nan_to_num(torch.inf, torch.inf, torch.inf)
-            .masked_fill_(status != 0, torch.inf)
-            .view(len(theta), -1)
-        )
+        loss, status = self.engine.losses(self.work(theta))
+        each = loss.nan_to_num(torch.inf, torch.inf, torch.inf).masked_fill_(status != 0, torch.inf)
+        return each if len(self.jobs) == 1 else each.view(len(theta), -1).sum(dim=1)
 
     def gradient(self, theta: Tensor) -> Tensor:
         """``[P, n] -> [P, n]``, NaN for a candidate that fails."""

@@ -12,16 +12,14 @@ from torch import Tensor
 
 from torchsysid.core.batching import Batched
 from torchsysid.core.calling import ESCAPES, NARROW, REJECTIONS, Calling, stack_nested
+from torchsysid.data.signals import input_values
 from torchsysid.ode.system import System
 
-_COMPARISONS = frozenset(["lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"])
-_STEPS = frozenset(
-    ["sign", "sgn", "heaviside", "floor", "ceil", "round", "remainder", "mod", "fmod", "floordiv"]
+_SWITCHES = frozenset(
+    "lt le gt ge less greater less_equal greater_equal sign sgn heaviside floor ceil round remainder mod fmod "
+    "floordiv relu abs maximum minimum clamp clamp_min clamp_max".split()
 )
 _LOOKUPS = frozenset("searchsorted bucketize argmax argmin sort long int".split())
-_KINKS = frozenset(["relu", "abs", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"])
-
-
 #: A switch that is not linear in time is looked for again after this many of the short probes.
 CAUTION = 5e4
 
@@ -50,7 +48,7 @@ class _Watching(Calling):
         result = super().apply(func, args, kwargs)
         name = getattr(func, "__name__", "").strip("_")
         self.opaque |= func in ESCAPES or name in _LOOKUPS
-        if self.time is not None and (name in _COMPARISONS or name in _STEPS or name in _KINKS):
+        if self.time is not None and name in _SWITCHES:
             first, *others = (
                 a for a in (*args, *kwargs.values()) if type(a) in (int, float) or isinstance(a, Tensor)
             )
@@ -92,14 +90,12 @@ class EagerSystem:
 
     def inputs(self, segment: Tensor, t: Tensor) -> Tensor:
         """The values of the inputs, along a new last axis."""
-        since, column, values = t - segment[..., 0], 1, []
-        for degree in self.system.degrees:
-            value = segment[..., column + degree]
-            for power in reversed(range(degree)):
-                value = value * since + segment[..., column + power]
-            values.append(value.expand(since.shape))
-            column += degree + 1
-        return torch.stack(values, dim=-1) if values else since[..., None][..., :0]
+        values = input_values(lambda column: segment[..., column], t, self.system.degrees)
+        return (
+            torch.stack([value.expand(t.shape) for value in values], dim=-1)
+            if values
+            else t[..., None][..., :0]
+        )
 
     def initial(self, theta: Tensor, segment: Tensor) -> Tensor:
         return self._batched["initial"](theta, self.inputs(segment, segment[:, 0]))[0]

@@ -23,6 +23,7 @@ from torchsysid.compiler.graph import (
     variables,
 )
 from torchsysid.compiler.routine import Block, Place, Routine, stores
+from torchsysid.data.signals import input_values
 from torchsysid.ode.elimination import eliminate
 from torchsysid.ode.kernel.layout import Layout
 from torchsysid.ode.switches import has_level_switch, has_moving_jump, time_ahead
@@ -202,12 +203,5 @@ class Program:
 
 def at_time(nodes: Sequence[Node], absolute: Node, elapsed: Node, degrees: Sequence[int]) -> list[Node]:
     """Traced nodes with their time ``t`` and their inputs ``u`` put in the kernel's terms."""
-    replacements = {var("t"): absolute}
-    column, since = 1, elapsed - var("segment")
-    for number, degree in enumerate(degrees):
-        value = var("segment", column + degree)
-        for power in reversed(range(degree)):
-            value = value * since + var("segment", column + power)
-        replacements[var("u", number)] = value
-        column += degree + 1
-    return substitute(nodes, replacements)
+    inputs = input_values(lambda column: var("segment", column), elapsed, degrees)
+    return substitute(nodes, {var("t"): absolute} | {var("u", k): value for k, value in enumerate(inputs)})
