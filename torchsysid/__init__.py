@@ -4,8 +4,8 @@ from torchsysid import datasets, optim
 from torchsysid.core.parameter import Parameter
 from torchsysid.data import Data, read_csv
 from torchsysid.estimation.fitting import fit
-from torchsysid.estimation.posterior import sample_posterior
-from torchsysid.estimation.posterior_result import Posterior
+from torchsysid.estimation.posterior.result import Posterior
+from torchsysid.estimation.posterior.sampling import sample_posterior
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.simulation import simulate

@@ -12,7 +12,7 @@ from torch.distributions import Normal, Uniform
 import torchsysid as sysid
 from tests.state_space_problems import STATE_SPACE, Level, level_likelihood, series
 from torchsysid.estimation.monitor import Monitor
-from torchsysid.estimation.stochastic_curvature import measure_bowl
+from torchsysid.estimation.stochastic.curvature import measure_bowl
 
 
 def walk(rows, step=40.0, seed=0):

@@ -312,7 +312,7 @@ class Unweighable(Guided):
         (Scalar(), sysid.Data({"y": [0]}, time=None, sd={"y": 1}), {}, "sd="),
         (Bootstrap(), sysid.Data(vector_table() | {"push": [math.nan] * 15}), {}, "input is missing"),
         (Bootstrap(), sysid.Data(vector_table() | {"t": [0] * 15}), {}, "several runs"),
-        (Scalar(), series(0), {"particles": 0}, "positive whole number"),
+        (Scalar(), series(0), {"particles": 0}, "whole number of at least 1"),
         (Scalar(), series(0), {"resample_below": 500}, "share of the particles"),
         (Scalar(), series(0), {"theta": [1]}, "theta must have the shape"),
     ],

@@ -242,7 +242,7 @@ def test_the_classic_option_takes_the_published_steps():
 
 def test_options_that_would_be_ignored_are_refused():
     for options in ({"patience": 5}, {"classic": True, "directions": 8}, {"directions": 1}):
-        with pytest.raises(ValueError, match=r"classic|2 or more"):
+        with pytest.raises(ValueError, match=r"classic|at least 2"):
             AdaptiveRandomSearch([sysid.Parameter(1.0)], **options)
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from torchsysid.core.box import assign
+from torchsysid.core.options import count
 from torchsysid.data.table import Data
 from torchsysid.estimation.deterministic import fit_globally, fit_locally
 from torchsysid.estimation.monitor import INTERRUPTED, Finding, Monitor, Stop
-from torchsysid.estimation.options import chosen_seed, count
+from torchsysid.estimation.options import chosen_seed
 from torchsysid.estimation.parallel import check_executor
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.progress import Bar
@@ -136,7 +137,7 @@ def _conclude(
 
 def _run(problem: Problem, method: str, monitor: Monitor, seed: int, batch_size: int | None) -> Finding:
     if not isinstance(problem.model, ODE) or method in ("gpo", "spsa"):
-        from torchsysid.estimation.stochastic import fit_noisily
+        from torchsysid.estimation.stochastic.fitting import fit_noisily
 
         return fit_noisily(problem, method, monitor, seed, batch_size)
     if method == "local":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from torchsysid.core.box import Box
 from torchsysid.core.free import FreeParameters
+from torchsysid.core.options import count
 from torchsysid.ode.engine import Engine, Expansion, Work, flag_unless_finite
 from torchsysid.ode.kernel.layout import FAILURES, Settings
 from torchsysid.ode.schedule import Schedule
@@ -32,12 +32,11 @@ class Batch:
         return len(self.positions)
 
 
-def shuffled(count: int, size: int, of_rows: bool, rng: np.random.Generator) -> list[Batch]:
-    """Batches of ``size`` that together hold each of ``count`` rows or experiments once."""
-    if not isinstance(size, numbers.Integral) or size < 1:
-        raise ValueError(f"the batch size must be a whole number of at least 1, not {size!r}")
-    order = rng.permutation(count)
-    return [Batch(np.sort(order[first : first + size]), of_rows) for first in range(0, count, size)]
+def shuffled(total: int, size: int, of_rows: bool, rng: np.random.Generator) -> list[Batch]:
+    """Batches of ``size`` that together hold each of ``total`` rows or experiments once."""
+    size = count("the batch size", size)
+    order = rng.permutation(total)
+    return [Batch(np.sort(order[first : first + size]), of_rows) for first in range(0, total, size)]
 
 
 @dataclass(frozen=True, eq=False)

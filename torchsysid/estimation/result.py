@@ -15,8 +15,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchsysid.core.options import count
 from torchsysid.data.table import Data
-from torchsysid.estimation.options import chosen_seed, count
+from torchsysid.estimation.options import chosen_seed
 from torchsysid.estimation.report import table
 from torchsysid.estimation.simulation import indexed, rows_asked_for
 from torchsysid.estimation.uncertainty import information
@@ -272,7 +273,7 @@ class Result:
         For a ``StateSpace`` without ``data`` or ``experiments``: its hidden states, and how the search went.
         """
         from torchsysid.estimation.report.fit_plots import plot_fit
-        from torchsysid.estimation.stochastic_plot import plot_state_space
+        from torchsysid.estimation.stochastic.plot import plot_state_space
 
         if not self.fitted.is_ode and data is None and experiments is None:
             fitted = self.fitted

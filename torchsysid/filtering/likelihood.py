@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import numbers
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from torchsysid.compiler.cuda import require_cuda
 from torchsysid.compiler.errors import Unsupported, step_aside
 from torchsysid.core.free import FreeParameters
+from torchsysid.core.options import count
 from torchsysid.data import Data
 from torchsysid.filtering import eager
 from torchsysid.filtering.compiled import cpu, cuda
@@ -80,7 +79,7 @@ class FilterLikelihood:
         else:
             streams = [np.random.default_rng(seed % 2**64) for seed in torch.as_tensor(seeds).tolist()]
             keys = np.array([s.integers(2**63, size=len(self.free.index))[chosen.numpy()] for s in streams])
-        settings = int(self.particles), float(self.resample_below), keep, seeds is not None
+        settings = self.particles, float(self.resample_below), keep, seeds is not None
         return Request(local, chosen.numpy(), keys.reshape(local.shape[:2]), *settings)
 
     def run(self, request: Request) -> tuple[Step, Runs]:
@@ -131,14 +130,7 @@ class FilterLikelihood:
             return None
 
     def _check_settings(self) -> None:
-        count: Any = self.particles
-        if (
-            isinstance(count, bool)
-            or not isinstance(count, numbers.Real)
-            or not 1 <= float(count) < math.inf
-            or count % 1
-        ):
-            raise ValueError(f"particles must be a positive whole number, not {count!r}")
+        self.particles = count("particles", self.particles)
         if not isinstance(self.resample_below, numbers.Real) or not 0 <= float(self.resample_below) <= 1:
             raise ValueError(
                 "resample_below is a share of the particles, from 0 (never resample) to 1 (always), "

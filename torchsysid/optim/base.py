@@ -184,13 +184,6 @@ class BoxOptimizer(Optimizer):
         self.state["shared"] = shared  # type: ignore[index]
 
 
-def count(name: str, value: int | None, least: int = 1) -> int | None:
-    """Check an optional whole-number option."""
-    if value is not None and operator.index(value) < least:
-        raise ValueError(f"{name} is a count and must be {least} or more, not {value}")
-    return None if value is None else int(value)
-
-
 def _copy_to_cpu(item: Any) -> Any:
     """New containers, so that a ``state_dict()`` stays as it was. Lightning moves state to its device."""
     if isinstance(item, dict):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchsysid.optim.base import BoxOptimizer, Run, count
+from torchsysid.core.options import optional_count
+from torchsysid.optim.base import BoxOptimizer, Run
 from torchsysid.optim.gaussian_process.search import Search, Settings
 from torchsysid.optim.objective import Objective
 
@@ -65,8 +66,8 @@ class GPO(BoxOptimizer):
             scale=scale,
             seed=seed,
             distributed=distributed,
-            population=count("population", population),
-            initial=count("initial", initial),
+            population=optional_count("population", population),
+            initial=optional_count("initial", initial),
             confidence=float(confidence),
             zoom=bool(zoom),
             debias=None if debias is None else bool(debias),

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchsysid.optim.base import BoxOptimizer, Run, count
+from torchsysid.core.options import optional_count
+from torchsysid.optim.base import BoxOptimizer, Run
 from torchsysid.optim.classic import classic_step
 from torchsysid.optim.objective import Objective
 from torchsysid.optim.search import LARGEST_QUADRATIC, Search
@@ -71,12 +72,12 @@ class AdaptiveRandomSearch(BoxOptimizer):
             scale=scale,
             seed=seed,
             distributed=distributed,
-            directions=count("directions", directions, 2),
+            directions=optional_count("directions", directions, 2),
             restart=bool(restart),
             classic=bool(classic),
             expansion=float(expansion),
             contraction=float(contraction),
-            patience=count("patience", patience),
+            patience=optional_count("patience", patience),
             min_lr=float(min_lr),
         )
 

@@ -22,7 +22,7 @@ from torchsysid.estimation.parallel import in_order
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.progress import Bar
 from torchsysid.estimation.simulation import simulate
-from torchsysid.estimation.stochastic import fit_noisily
+from torchsysid.estimation.stochastic.fitting import fit_noisily
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.bands import simulator_for, solved
 from torchsysid.estimation.uncertainty.fitted import Fitted, errors_at
@@ -92,7 +92,7 @@ class Bootstrap:
 
     def plot(self, names: list[str] | None = None) -> Figure:
         """The estimates in pairs, by default of the first eight entries."""
-        from torchsysid.estimation.posterior_plot import plot_pairs
+        from torchsysid.estimation.posterior.plot import plot_pairs
 
         entries = self.result.entries(names)[: 8 if names is None else None]
         return plot_pairs([self.result.names[k] for k in entries], self.draws[None, :, entries])

@@ -11,8 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchsysid.core.options import count
 from torchsysid.data.table import Data
-from torchsysid.estimation.options import chosen_seed, count
+from torchsysid.estimation.options import chosen_seed
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.uncertainty.covariance import squares
 from torchsysid.estimation.uncertainty.information import magnitudes

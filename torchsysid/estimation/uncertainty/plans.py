@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from torchsysid.core.options import count
 from torchsysid.core.parameter import parse_bounds
 from torchsysid.data.table import Data
-from torchsysid.estimation.options import count
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.uncertainty.bands import deviations
 

@@ -10,7 +10,7 @@ import torch
 
 from torchsysid.estimation.marquardt import descend
 from torchsysid.estimation.problem import Problem
-from torchsysid.estimation.stochastic_check import RUNS, Repeats
+from torchsysid.estimation.stochastic.check import RUNS, Repeats
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.ode.engine import STORED

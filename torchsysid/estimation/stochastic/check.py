@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsysid.estimation.problem import Problem
-from torchsysid.estimation.stochastic_curvature import MOST_ENTRIES, coefficients, measure_bowl
+from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, coefficients, measure_bowl
 from torchsysid.optim.gaussian_process.region import Region
 
 Loss = Callable[[Tensor], Tensor]

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from torchsysid.core.box import assign
+from torchsysid.core.options import count, optional_count
 from torchsysid.data import Data
 from torchsysid.estimation.fitting import fit
 from torchsysid.estimation.monitor import INTERRUPTED
-from torchsysid.estimation.options import chosen_seed, count
-from torchsysid.estimation.posterior_density import Density
-from torchsysid.estimation.posterior_result import Posterior
-from torchsysid.estimation.posterior_sampler import Sampler, thinning
+from torchsysid.estimation.options import chosen_seed
+from torchsysid.estimation.posterior.density import Density
+from torchsysid.estimation.posterior.result import Posterior
+from torchsysid.estimation.posterior.sampler import Sampler, thinning
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.progress import Bar
-from torchsysid.estimation.stochastic_check import RUNS, quieten
+from torchsysid.estimation.stochastic.check import RUNS, quieten
 from torchsysid.models.ode import ODE
 
 
@@ -57,8 +58,7 @@ def sample_posterior(
         problem_options: as for ``Problem``, such as ``particles``.
     """
     draws, chains = count("draws", draws), count("chains", chains)
-    warmup = None if warmup is None else count("warmup", warmup, least=0)
-    thin = None if thin is None else count("thin", thin)
+    warmup, thin = optional_count("warmup", warmup, least=0), optional_count("thin", thin)
     warming = Bar(progress, "warm-up", "steps", warmup)
     fit_seed, filter_seed, own_seed = (
         np.random.default_rng(chosen_seed(seed)).integers(2**62, size=3).tolist()

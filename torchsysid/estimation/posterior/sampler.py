@@ -14,8 +14,8 @@ from torch import Tensor
 
 from torchsysid.core.importing import library
 from torchsysid.estimation.parallel import spread
-from torchsysid.estimation.posterior_chains import Dice, LogDensity, Proposal, Walk, walk
-from torchsysid.estimation.stochastic_curvature import MOST_ENTRIES, measure_bowl
+from torchsysid.estimation.posterior.chains import Dice, LogDensity, Proposal, Walk, walk
+from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, measure_bowl
 
 _LEG = 50  # steps between two looks at the progress, and at least between two adaptations
 _LEAST_WARMUP, _MOST_WARMUP = 300, 5000

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchsysid.estimation.monitor import INTERRUPTED, Finding, Monitor, Stop
 from torchsysid.estimation.problem import Problem
-from torchsysid.estimation.stochastic_check import (
+from torchsysid.estimation.stochastic.check import (
     MOST_NOISE,
     RUNS,
     Curvature,
@@ -19,7 +19,7 @@ from torchsysid.estimation.stochastic_check import (
     curvature_at,
     quieten,
 )
-from torchsysid.estimation.stochastic_search import Searcher
+from torchsysid.estimation.stochastic.search import Searcher
 from torchsysid.optim.gaussian_process.region import Region
 from torchsysid.optim.gaussian_process.search import Search, Settings
 

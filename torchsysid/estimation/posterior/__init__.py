@@ -1,0 +1,1 @@
+"""Draws from the posterior of any model, by adaptive Metropolis-Hastings."""
