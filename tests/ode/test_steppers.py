@@ -155,3 +155,20 @@ def test_many_parameters_against_the_matrix_exponential(n, fastest):
     for count in (1, 8):  # with lanes to spare, and without
         curvature = problem.objective().expansion(torch.tensor(k).repeat(count, 1)).curvature[0, 0]
         torch.testing.assert_close(curvature, 2 * jacobian.T @ jacobian, rtol=1e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_state_that_grows_back_from_next_to_nothing_is_accurate(engine):
+    model = ode(lambda k, t, x: k * x * torch.tanh(t - 40), [1.0])
+    found = loss_and_gradient(sysid.Problem(model, zeros([79.0]), engine=engine))
+    truth = exact(lambda k: (np.cosh(39) / np.cosh(40)) ** (2 * k[0]), [1.0])
+    np.testing.assert_allclose(np.hstack(found), np.hstack(truth), rtol=1e-4)
+
+
+@pytest.mark.parametrize("fast", [1.0, 1e6])
+@pytest.mark.parametrize("rows", [2, 50])
+@pytest.mark.parametrize("depth", [15, 25, 60, 200])
+def test_population_returns_after_a_deep_trough(depth, rows, fast):
+    """It falls by ``depth`` e-folds and returns. A second state follows it, stiffly or not."""
+    model = ode(lambda k, t, x: [depth * (2 * t - 2) * x[0], fast * (x[0] - x[1])], [1.0, 0.0])
+    assert sysid.simulate(model, np.linspace(0, 2, rows))["x"].iloc[-1] == pytest.approx(1, rel=1e-5)

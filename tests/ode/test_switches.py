@@ -19,6 +19,12 @@ PULSES = {
     "daily": (lambda t: torch.where(t % 24 < 0.01, 100.0, 0.0), 5),
     "sine": (lambda t: (torch.sin(t / 5) > 0.9999) * 1.0, 3 * 10 * np.arccos(0.9999)),
     "smooth": (lambda t: torch.exp(-((t - 47) ** 2)), np.sqrt(np.pi)),
+    "narrow bell": (lambda t: torch.exp(-(((t - 47.3) / 1e-3) ** 2)), 1e-3 * np.sqrt(np.pi)),
+    "bell as a product": (lambda t: torch.exp(1e6 * (47.3 - t) * (t - 47.3)), 1e-3 * np.sqrt(np.pi)),
+    "daily bell": (lambda t: torch.exp(-(((t % 24 - 8) / 1e-3) ** 2)), 4e-3 * np.sqrt(np.pi)),
+    "top of a bell": (lambda t: (torch.exp(-((t - 47.3) ** 2)) > 0.99) * 1.0, 2 * np.sqrt(-np.log(0.99))),
+    "soft window": (lambda t: torch.sigmoid(4e3 * (t - 47.3)) * torch.sigmoid(4e3 * (47.31 - t)), 0.01),
+    "sech": (lambda t: torch.cosh(((t - 47.3) / 1e-3).clamp(-300, 300)) ** -2, 2e-3),
 }
 
 

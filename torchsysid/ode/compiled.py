@@ -16,8 +16,9 @@ from torchsysid.compiler.native import WIDTH
 from torchsysid.compiler.tracing import Lowered, Trace, Tracer, lock
 from torchsysid.core.box import Box
 from torchsysid.ode.engine import STORED, Engine, Expansion, Work, flag_unless_finite
-from torchsysid.ode.launch import launch, with_switch
+from torchsysid.ode.launch import launch
 from torchsysid.ode.program import Equations, Program, Readout, at_time
+from torchsysid.ode.retries import with_regrowth, with_switch
 from torchsysid.ode.system import System
 
 #: How many distinct models keep their code in memory.
@@ -159,11 +160,11 @@ class CompiledEngine(Engine):
         self.constants = torch.tensor([*constants, 0.0], dtype=torch.float64, device=free.device)
 
     def _run(self, use: str, work: Work, rows: int = 0, parts: int = 1) -> tuple[Tensor, Tensor]:
-        def attempt(implicit: bool, theta: Tensor, job: Tensor) -> tuple[Tensor, Tensor]:
-            program = self.programs.get(use, implicit, parts)
-            return launch(program, self.constants, theta, job, work.schedule, work.settings, rows)
+        def attempt(lanes: Work, implicit: bool) -> tuple[Tensor, Tensor]:
+            return launch(self.programs.get(use, implicit, parts), self.constants, *lanes, rows)
 
-        return with_switch(attempt, bool(self.system.declared.algebraic), work.theta, work.job)
+        algebraic = bool(self.system.declared.algebraic)
+        return with_regrowth(lambda lanes: with_switch(attempt, lanes, algebraic), work)
 
     def _has_spare_lanes(self, work: Work) -> bool:
         return len(work.theta) <= WIDTH // 2 and self.system.free.directions >= WORTH_DEALING

@@ -17,9 +17,18 @@ from torchsysid.compiler.lanes import retarget
 from torchsysid.core.importing import library
 from torchsysid.ode.eager import EagerSystem
 from torchsysid.ode.engine import Work
-from torchsysid.ode.kernel.control import absolute_tolerance
+from torchsysid.ode.kernel.control import absolute_tolerance, grows_back
 from torchsysid.ode.kernel.driver import MARGIN
-from torchsysid.ode.kernel.layout import END, LONGEST_STEP, NOT_FINITE, ORIGIN, SEGMENT, SEGMENT_STOP, STIFF
+from torchsysid.ode.kernel.layout import (
+    END,
+    LONGEST_STEP,
+    NOT_FINITE,
+    ORIGIN,
+    REGROWN,
+    SEGMENT,
+    SEGMENT_STOP,
+    STIFF,
+)
 
 HUGE = 1e150  # a state or derivative beyond it has blown up
 PATIENCE = 60  # short steps that one lane may cause
@@ -63,7 +72,8 @@ def solve_with_torchdiffeq(eager: EagerSystem, work: Work, rows: int) -> tuple[T
             states.append(path[len(points) - 1 - len(inside) : -1])
             x, t = path[-1], stop
     positions = torch.from_numpy(np.searchsorted(grid, times))
-    return torch.cat([*states, x[None]])[positions, torch.arange(len(job))[:, None]], field.status
+    status = field.status + REGROWN * (field.regrown & (field.status != STIFF))
+    return torch.cat([*states, x[None]])[positions, torch.arange(len(job))[:, None]], status
 
 
 class _Field:
@@ -75,6 +85,7 @@ class _Field:
         self.origin, self.end, self.limit = jobs[:, ORIGIN], jobs[:, END], jobs[:, LONGEST_STEP]
         self.status, self.blame = torch.zeros_like(self.end), torch.zeros_like(self.end)
         self.live = self.broken = self.status == 0
+        self.regrown = ~self.live
         self.segment = self.before = self.after = self.peak = torch.zeros(())
         self.step, self.longest, self.window, self.steps = 1e-3 * span, math.inf, (0.0, 0.0), 0
 
@@ -111,11 +122,7 @@ class _Field:
         settings = self.work.settings
         size = torch.maximum(self.before.abs(), self.after.abs())
         largest = torch.maximum(size, self.peak).amax(dim=1, keepdim=True)
-        floor = (
-            _tolerance(settings.rtol, self.peak, largest, 0.0)
-            if settings.atol < 0
-            else settings.atol + 1e-300
-        )
+        floor = _tolerance(settings, self.peak, largest, 0.0) if settings.atol < 0 else settings.atol + 1e-300
         ratio = (error.detach() / (floor + settings.rtol * size)).square().mean(dim=1).sqrt()
         ratio = torch.where(self.live, ratio.nan_to_num(1e10, 1e10).masked_fill(self.broken, 1e10), 0.0)
         if self.step < self.span / 2000 or self.steps > settings.steps:
@@ -127,5 +134,6 @@ class _Field:
         return ratio.masked_fill(~self.live, 0.0).max().clamp(min=1e-10)
 
     def callback_accept_step(self, t: Tensor, x: Tensor, step: Tensor) -> None:
+        self.regrown |= grows_back(self.work.settings, self.before, self.after, self.peak).any(dim=1)
         if step > self.span / 2000:
             self.blame *= 0.5

@@ -3,63 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchsysid.core.batching import Batched
-from torchsysid.core.calling import ESCAPES, NARROW, REJECTIONS, Calling, stack_nested
+from torchsysid.core.calling import REJECTIONS, stack_nested
 from torchsysid.data.signals import input_values
 from torchsysid.ode.system import System
-
-_SWITCHES = frozenset(
-    "lt le gt ge less greater less_equal greater_equal sign sgn heaviside floor ceil round remainder mod fmod "
-    "floordiv relu abs maximum minimum clamp clamp_min clamp_max".split()
-)
-_LOOKUPS = frozenset("searchsorted bucketize argmax argmin sort long int".split())
-#: A switch that is not linear in time is looked for again after this many of the short probes.
-CAUTION = 5e4
-
-
-class _Watching(Calling):
-    """Notes whether the model reads ``time``, and each expression at whose zero it switches."""
-
-    time: Tensor | None = None
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.edges: list[Tensor] = []
-        self.timed = self.opaque = self.rounded = False
-
-    def resolve(self, value: Any) -> Any:
-        self.timed |= value is self.time and value is not None
-        self.rounded |= (
-            self.opaque
-            and isinstance(value, Tensor)
-            and value.dtype in NARROW
-            and id(value) not in self.values
-        )
-        return super().resolve(value)
-
-    def apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = super().apply(func, args, kwargs)
-        name = getattr(func, "__name__", "").strip("_")
-        self.opaque |= func in ESCAPES or name in _LOOKUPS
-        if self.time is not None and name in _SWITCHES:
-            first, *others = (
-                a for a in (*args, *kwargs.values()) if type(a) in (int, float) or isinstance(a, Tensor)
-            )
-            if name in ("remainder", "mod", "fmod"):
-                edges = [others[0] - result]
-            elif name in ("floor", "ceil", "round", "floordiv"):
-                edges = [torch.remainder(first / (others or [1])[0] + 0.5 * (name == "round"), 1) - 1]
-            else:
-                edges = [first - other for other in (others if others and name != "heaviside" else [0])]
-            self.edges += [edge.reshape(-1) for edge in edges]
-        return result
+from torchsysid.ode.watching import CAUTION, Watching, probes_ahead
 
 
 class EagerSystem:
@@ -128,10 +82,11 @@ class EagerSystem:
 
     def _run(
         self, name: str, theta: Tensor, args: Sequence[Tensor], watch: bool
-    ) -> tuple[_Watching, list[Tensor]]:
-        call = _Watching(self.system.free.stand_ins(theta), theta.device, theta.sum())
+    ) -> tuple[Watching, list[Tensor]]:
+        call = Watching(self.system.free.stand_ins(theta), theta.device, theta.sum())
         args = [arg.clone() for arg in args]  # the model may write into them
-        call.time = args[0] if watch else None
+        if watch:
+            call.follow(*args[:2])
         with call:
             results = [stack_nested(result, theta.device) for result in getattr(self.system, name)(*args)]
         results = [call.resolve(result).double() for result in results]
@@ -156,22 +111,8 @@ class EagerSystem:
 
     def _lane_ahead(self, theta: Tensor, x: Tensor, times: Tensor, inputs: Tensor) -> tuple[Tensor]:
         """The time to the next switch, in units of the distance between the first two of three times."""
-        steps = [theta.new_full((1,), math.inf)]
         try:
-            probes = [
-                self._run("rate", theta, (t, x, u), True)[0].edges for t, u in zip(times, inputs, strict=True)
-            ]
+            calls = [self._run("rate", theta, (t, x, u), True)[0] for t, u in zip(times, inputs, strict=True)]
         except REJECTIONS:
-            probes = []
-        for now, soon, later in zip(*probes, strict=False):
-            if now.shape == soon.shape == later.shape:
-                count, straight = now / (now - soon), CAUTION * (soon - now)
-                steps.append(torch.where(count > 0, count, math.inf))
-                steps.append(
-                    torch.where(
-                        (later - now - straight).abs() > 1e-5 * straight.abs() + 1e-9 * now.abs(),
-                        CAUTION,
-                        math.inf,
-                    )
-                )
-        return (torch.cat(steps).min(),)
+            calls = []
+        return (torch.cat([theta.new_full((1,), math.inf), *probes_ahead(calls)]).min(),)

@@ -1,4 +1,4 @@
-"""Run a program's lanes on the CPU or on CUDA, and hand the stiff ones to the implicit stepper."""
+"""Run a program's lanes on the CPU or on CUDA."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torchsysid.compiler.lanes import Array, Lanes, Workspace, smaller
 from torchsysid.compiler.native import WIDTH, Routines, load_kernel, workspace
 from torchsysid.compiler.tracing import lock
 from torchsysid.ode.kernel.driver import Tables, integrate
-from torchsysid.ode.kernel.layout import STIFF, Layout, Settings
+from torchsysid.ode.kernel.layout import Layout, Settings
 from torchsysid.ode.program import Program
 from torchsysid.ode.schedule import Schedule
 
@@ -26,23 +26,10 @@ FEWEST_ON_CUDA = 2048
 #: The driver sets aside a workspace for every thread that the card can hold, so longer ones stay on the CPU.
 LONGEST_ON_CUDA = 2048
 
-#: (implicit, theta, job) -> (out, status)
-Attempt = Callable[[bool, Tensor, Tensor], tuple[Tensor, Tensor]]
-
 # Words of the CPU target alone.
 count_from: Callable[[int], Lanes]
 read_layout: Callable[[Array], Layout]
 read_settings: Callable[[Array], Settings]
-
-
-def with_switch(attempt: Attempt, algebraic: bool, theta: Tensor, job: Tensor) -> tuple[Tensor, Tensor]:
-    """Solve explicitly, then the lanes that turned out stiff again, packed together, implicitly."""
-    out, status = attempt(algebraic, theta, job)
-    if not algebraic and status.any():
-        stiff = (status == STIFF).nonzero()[:, 0]
-        if len(stiff):
-            out[stiff], status[stiff] = attempt(True, theta[stiff], job[stiff])
-    return out, status
 
 
 def launch(

@@ -17,6 +17,7 @@ from torchsysid.models.ode import ODE
 from torchsysid.ode.compiled import Tracers
 from torchsysid.ode.eager import EagerSystem
 from torchsysid.ode.engine import Engine, Work
+from torchsysid.ode.kernel.control import PEAK_FRACTION
 from torchsysid.ode.kernel.layout import Settings
 from torchsysid.ode.schedule import Schedule
 from torchsysid.ode.system import System
@@ -36,7 +37,8 @@ def settings_for(rtol: float = RTOL, atol: float | None = None, max_steps: int =
         )
     if not (isinstance(max_steps, numbers.Real) and max_steps >= 1):
         raise ValueError(f"max_steps must be at least 1, not {max_steps!r}")
-    return Settings(float(rtol), -1.0 if atol is None else float(atol), float(max_steps), max_steps / 1000)
+    absolute = -PEAK_FRACTION if atol is None else float(atol)
+    return Settings(float(rtol), absolute, float(max_steps), max_steps / 1000)
 
 
 class Solver:

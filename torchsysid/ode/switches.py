@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from torchsysid.compiler.derivatives import derivative
 from torchsysid.compiler.graph import ZERO, Node, apply, blend, const, equal, ordered, sources, var
+
+_BENDS = frozenset(("exp", "expm1", "tanh", "atan", "erf", "erfc", "pow"))
 
 
 def _edges(node: Node) -> list[Node]:
@@ -22,13 +24,23 @@ def _edges(node: Node) -> list[Node]:
     return []
 
 
+def _centres(names: Mapping[Node, frozenset[str]]) -> list[Node]:
+    """Expressions such as ``t - c``, around whose zeros a smooth pulse or step may be arbitrarily narrow."""
+    centres = []
+    for node in names:
+        timed = [arg for arg in node.args if "origin" in names[arg] and "x" not in names[arg]]
+        if node.op in _BENDS or (node.op == "mul" and len(timed) == 2):
+            centres += [arg for arg in timed if derivative(derivative(arg, var("t")), var("t")) is ZERO]
+    return centres
+
+
 def time_ahead(rates: Sequence[Node]) -> Node:
-    """How far from the time ``t`` the next switch that depends on no state may lie. Infinite if there is none.
+    """How far from the time ``t`` the next switch or centre that depends on no state may lie, or infinity.
 
     It is exact where the switching expression is linear in time, and otherwise cautious: the solver stops
     there and asks again.
     """
-    edges = [edge for node in ordered(rates) for edge in _edges(node)]
+    edges = [edge for node in ordered(rates) for edge in _edges(node)] + _centres(sources(rates))
     names = sources(edges)
     timed = dict.fromkeys(edge for edge in edges if "t" in names[edge] and "x" not in names[edge])
     return reduce(_sooner, map(_until_zero, timed), const(math.inf))

@@ -12,7 +12,7 @@ from torchsysid.ode.diffeq import solve_with_torchdiffeq
 from torchsysid.ode.eager import EagerSystem
 from torchsysid.ode.engine import Engine, Expansion, Work, flag_unless_finite
 from torchsysid.ode.kernel.layout import STIFF
-from torchsysid.ode.launch import with_switch
+from torchsysid.ode.retries import with_regrowth, with_switch
 from torchsysid.ode.system import System
 from torchsysid.ode.uncompiled import solve_uncompiled
 
@@ -61,7 +61,7 @@ class TorchEngine(Engine):
         return values, flag_unless_finite(values[..., 0].sum(1), status) if measured else status
 
     def _rows(self, work: Work, rows: int) -> tuple[Tensor, Tensor]:
-        states, status = self._states(work, rows)
+        states, status = with_regrowth(lambda lanes: self._states(lanes, rows), work)
         schedule, job = work.schedule, work.job.cpu().numpy()
         positions, real = schedule.row_grid(job, rows)
         times, segments = schedule.rows[:, 0].cpu().numpy()[positions], np.empty_like(positions)
@@ -76,18 +76,16 @@ class TorchEngine(Engine):
         return values, status
 
     def _states(self, work: Work, rows: int) -> tuple[Tensor, Tensor]:
-        def attempt(implicit: bool, theta: Tensor, job: Tensor) -> tuple[Tensor, Tensor]:
+        def attempt(lanes: Work, implicit: bool) -> tuple[Tensor, Tensor]:
             self.uncompiled = True
-            return solve_uncompiled(self.eager, work._replace(theta=theta, job=job), rows, implicit)
+            return solve_uncompiled(self.eager, lanes, rows, implicit)
 
         if self.system.declared.algebraic:
-            return attempt(True, work.theta, work.job)
+            return attempt(work, True)
         states, status = solve_with_torchdiffeq(self.eager, work, rows)
         dropped = (status == STIFF).nonzero()[:, 0]
         if len(dropped):
-            states[dropped], status[dropped] = with_switch(
-                attempt, False, work.theta[dropped], work.job[dropped]
-            )
+            states[dropped], status[dropped] = with_switch(attempt, work.take(dropped), False)
         return states, status
 
     def losses(self, work: Work) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,12 @@ from __future__ import annotations
 from torchsysid.compiler.lanes import Lanes, Mask, Workspace, larger, rough_power, smaller, spread, where
 from torchsysid.ode.kernel.layout import Layout, Settings
 
-#: A state is held to rtol down to this fraction of the largest size that it has had.
+#: A state is held to rtol down to this fraction of the largest size that it has had ...
 PEAK_FRACTION = 1e-6
+#: ... and down to this one if it grows back, since its error then grows with it.
+ALL_THE_WAY = 1e-250
+#: This far below where it is held to rtol, a state's relative error starts to matter.
+UNRESOLVED = 0.01
 #: A state that has only ever been zero is measured against this fraction of the largest state.
 UNBORN_FRACTION = 1e-3
 #: Rounding noise, as a fraction of the largest state.
@@ -15,10 +19,22 @@ NOISE = 1e-15
 SENSITIVITY_SLACK = 10.0
 
 
-def absolute_tolerance(rtol: float, peak: Lanes, largest: Lanes, noise: float | Lanes) -> Lanes:
+def absolute_tolerance(s: Settings, peak: Lanes, largest: Lanes, noise: float | Lanes) -> Lanes:
     """The default, which follows each state's own size, so that the units of a model do not matter."""
-    own = larger(PEAK_FRACTION * rtol * peak, noise * largest)
-    return where(peak > 0.0, own, UNBORN_FRACTION * rtol * largest) + 1e-300
+    own = larger(-s.atol * s.rtol * peak, noise * largest)
+    return where(peak > 0.0, own, UNBORN_FRACTION * s.rtol * largest) + 1e-300
+
+
+def grows_back(s: Settings, x: Lanes, new: Lanes, peak: Lanes) -> Mask:
+    """Whether a step takes a state gradually up through the size below which its relative error is not small."""
+    level = (-UNRESOLVED * s.atol) * peak
+    return (abs(x) < level) & (level <= abs(new)) & (abs(new - x) < 30.0 * abs(x))
+
+
+def is_held_down(m: Layout, s: Settings, w: Workspace, i: int, h: Lanes) -> Mask:
+    """Whether state i is that small and grows faster than an implicit step can follow, which damps it instead."""
+    size, pace = abs(w[m.x + i]), w[m.mass + i] * w[m.jacobian + i * m.n + i]
+    return (size > 0.0) & (size < (-UNRESOLVED * s.atol) * w[m.peak + i]) & (h * pace > 1.0)
 
 
 def squared_error(m: Layout, s: Settings, w: Workspace, noise: Lanes) -> Lanes:
@@ -30,7 +46,7 @@ def squared_error(m: Layout, s: Settings, w: Workspace, noise: Lanes) -> Lanes:
     total = 0.0 * largest
     for i in range(m.n):
         floor = (
-            absolute_tolerance(s.rtol, w[m.peak + i], largest, noise)
+            absolute_tolerance(s, w[m.peak + i], largest, noise)
             if s.atol < 0.0
             else spread(s.atol + 1e-300, noise)
         )

@@ -24,7 +24,15 @@ from torchsysid.compiler.lanes import (
     where,
 )
 from torchsysid.ode.kernel.consistent import make_consistent
-from torchsysid.ode.kernel.control import NOISE, growth, is_harmless, squared_error
+from torchsysid.ode.kernel.control import (
+    ALL_THE_WAY,
+    NOISE,
+    grows_back,
+    growth,
+    is_harmless,
+    is_held_down,
+    squared_error,
+)
 from torchsysid.ode.kernel.explicit import explicit_step, interpolate, stiffness
 from torchsysid.ode.kernel.layout import (
     BREAK,
@@ -38,6 +46,7 @@ from torchsysid.ode.kernel.layout import (
     ORIGIN,
     OUT_OF_STEPS,
     RATE,
+    REGROWN,
     ROW,
     ROW_STOP,
     SEGMENT,
@@ -106,7 +115,9 @@ def integrate(
         w[m.total + i] = t
     row_time, segment_time = gather(a.rows, row * m.row_width), t
     alive = used & (row < row_stop)
-    fresh, count = alive, 0
+    fresh, regrown, count = alive, alive & negate(alive), 0
+    # A state that is pure rounding noise would stall the lane, so a slow lane stops resolving noise.
+    patience = budget if s.atol == -ALL_THE_WAY else 0.02 * budget
 
     while any_of(alive) and not cancelled(a.flag):
         margin = MARGIN * (abs(w[m.origin]) + t) + 1e-30 * end if m.breaks else spread(0.0, t)
@@ -150,8 +161,7 @@ def integrate(
                 rosenbrock_step(m, model, w, c, t + margin, step, latest)
             else:
                 explicit_step(m, model, w, c, t + margin, step, latest)
-            # A state that is pure rounding noise would stall the lane, so a slow lane stops resolving noise.
-            squared = squared_error(m, s, w, where(steps > 0.02 * budget, NOISE, 0.0))
+            squared = squared_error(m, s, w, where(steps > patience, NOISE, 0.0))
             # Where the derivative jumps, even the shortest step may miss its tolerance, by a harmless amount.
             cornered = wanted <= shortest
             accepted = moving & (squared <= 1.0)
@@ -185,6 +195,10 @@ def integrate(
                 alive &= row < row_stop
                 due = alive & ((row_time <= t) | (accepted & (row_time < t_new)))
 
+        for i in range(m.n):
+            regrown |= accepted & grows_back(s, w[m.x + i], w[m.new + i], w[m.peak + i])
+            if IMPLICIT:
+                regrown |= accepted & is_held_down(m, s, w, i, step)
         for i in range(m.size):
             w[m.x + i] = where(accepted, w[m.new + i], w[m.x + i])
             if not IMPLICIT:
@@ -194,7 +208,7 @@ def integrate(
 
     for i in range(m.sums):
         scatter(a.out, place + i, w[m.total + i], used)
-    scatter(a.status, lane, status, used)
+    scatter(a.status, lane, where(regrown & negate(status == STIFF), status + REGROWN, status), used)
     return count
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # How a lane ended.
 SOLVED, STIFF, NOT_FINITE, OUT_OF_STEPS, INCONSISTENT, BAD_MEASUREMENT = range(6)
+#: Added to the status of a lane in which a state grew back from a size at which it was not held to rtol.
+REGROWN = 8
 FAILURES = {
     NOT_FINITE: "the state or its derivative blew up or became NaN",
     OUT_OF_STEPS: "the solver ran out of steps (raise max_steps, or smooth a switch that chatters)",
@@ -33,7 +35,7 @@ JOB_WIDTH = 7
 
 
 class Settings(NamedTuple):
-    """``atol`` below zero scales the absolute tolerance to each state."""
+    """With ``atol`` below zero, each state is held to ``rtol`` down to ``-atol`` times its largest size so far."""
 
     rtol: float
     atol: float

@@ -1,0 +1,98 @@
+"""Find a derivative's switches while torch runs it, as ``switches`` does in its graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from torchsysid.core.calling import ESCAPES, NARROW, Calling
+
+_SWITCHES = frozenset(
+    "lt le gt ge less greater less_equal greater_equal sign sgn heaviside floor ceil round remainder mod fmod "
+    "floordiv relu abs maximum minimum clamp clamp_min clamp_max".split()
+)
+_BENDS = frozenset("exp expm1 tanh sigmoid cosh atan arctan erf erfc pow square softplus".split())
+_LOOKUPS = frozenset("searchsorted bucketize argmax argmin sort long int".split())
+#: A switch that is not linear in time is looked for again after this many of the short probes.
+CAUTION = 5e4
+
+
+class Watching(Calling):
+    """A call that notes what may hide a switch, and after ``follow``, where the switches are.
+
+    Attributes:
+        edges: the expressions at whose zeros the model switches.
+        centres: expressions of the time and not the state, around whose zeros a smooth pulse may be narrow.
+        timed: whether the model read the time.
+        opaque: whether it used plain numbers or looked something up.
+        rounded: whether plain numbers came back as float32.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.edges: list[Tensor] = []
+        self.centres: list[Tensor] = []
+        self.timed = self.opaque = self.rounded = False
+        self._of_time: dict[int, Tensor] = {}
+        self._of_state: dict[int, Tensor] = {}
+
+    def follow(self, time: Tensor, state: Tensor) -> None:
+        self._of_time[id(time)], self._of_state[id(state)] = time, state
+
+    def resolve(self, value: Any) -> Any:
+        self.timed |= id(value) in self._of_time
+        if self.opaque and isinstance(value, Tensor) and id(value) not in self.values:
+            self.rounded |= value.dtype in NARROW
+        return super().resolve(value)
+
+    def apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().apply(func, args, kwargs)
+        name = getattr(func, "__name__", "").strip("_")
+        self.opaque |= func in ESCAPES or name in _LOOKUPS
+        if not self._of_time:
+            return result
+        if name in _SWITCHES:
+            self.edges += [edge.reshape(-1) for edge in _edges(name, [*args, *kwargs.values()], result)]
+        given = tree_leaves((args, kwargs))
+        timed = [arg for arg in given if id(arg) in self._of_time and id(arg) not in self._of_state]
+        if name in _BENDS or (name == "mul" and len(timed) == 2):
+            self.centres += [arg.reshape(-1).clone() for arg in timed]
+        made = [
+            item for item in tree_leaves(args[0] if name == "setitem" else result) if isinstance(item, Tensor)
+        ]
+        for followed in (self._of_time, self._of_state):
+            if any(id(arg) in followed for arg in given):
+                followed.update({id(item): item for item in made})
+        return result
+
+
+def _edges(name: str, args: Sequence[Any], result: Tensor) -> list[Tensor]:
+    first, *others = (arg for arg in args if type(arg) in (int, float) or isinstance(arg, Tensor))
+    if name in ("remainder", "mod", "fmod"):
+        return [others[0] - result]
+    if name in ("floor", "ceil", "round", "floordiv"):
+        return [torch.remainder(first / (others or [1])[0] + 0.5 * (name == "round"), 1) - 1]
+    return [first - other for other in (others if others and name != "heaviside" else [0])]
+
+
+def probes_ahead(calls: Sequence[Watching]) -> list[Tensor]:
+    """The times to the next zeros, from calls now, a short time later, and ``CAUTION`` such times later.
+
+    They are in units of that short time.
+    """
+    counts = []
+    for kind in ("edges", "centres"):
+        for now, soon, later in zip(*(getattr(call, kind) for call in calls), strict=False):
+            if now.shape == soon.shape == later.shape:
+                count, straight = now / (now - soon), CAUTION * (soon - now)
+                bent = (later - now - straight).abs() > 1e-5 * straight.abs() + 1e-9 * now.abs()
+                count = torch.where(count > 0, count, math.inf)
+                counts.append(
+                    torch.where(bent, count.clamp(max=CAUTION) if kind == "edges" else math.inf, count)
+                )
+    return counts
