@@ -130,6 +130,16 @@ def test_dates_in_any_spelling_give_the_same_times(read, spelling):
     assert_allclose(data.times, [0, 1.75 if "%M" in spelling else 2, 61])
 
 
+def test_one_label_in_two_encodings_of_an_accent_is_one_experiment(read):
+    assert read("experiment,t\nS\xfcd,0\nSu\u0308d,1\n").experiments == ["S\xfcd"]
+
+
+@pytest.mark.parametrize("slip", ["LOW", "low.", "\uff4cow"])
+def test_a_label_that_one_row_misspells_is_pointed_out(read, slip):
+    with pytest.warns(UserWarning, match=r"line 2 .* only this row .* belongs to 'low'"):
+        assert read(f"experiment,t\n{slip},0\nlow,1\nlow,2\n").experiments == [slip, "low"]
+
+
 def test_summer_time_adds_no_hour(read):
     assert_allclose(read("t\n2024-03-31T01:00+01:00\n2024-03-31T04:00+02:00\n").times, [0, 2 / 24])
 
@@ -190,6 +200,7 @@ def test_options_overrule_the_search_for_the_table(read):
         ("Title\nyear;y\n1900;1,5\n", r"no column 't'. Its columns are \['year', 'y'\]"),
         ("0,1\n1,2\n", "no row of column names"),
         ("t,y\n", "no rows of data"),
+        ("experiment,t,y\n", "no rows of data"),
         ("\n\n", "is empty"),
         (b"", "is empty"),
         (b"PK\x03\x04\x14\x00\x00\x00", "not text. Save a spreadsheet as CSV"),
@@ -222,30 +233,100 @@ def test_without_times_the_first_measurement_may_be_missing(text):
     assert_array_equal(read_csv(io.StringIO(text), time=None).column("y"), [NAN, 1])
 
 
-@pytest.mark.parametrize(("form", "decades"), [("%.9g", 5), ("%.6g", 200), ("%.17g", 5)])
-def test_a_clean_file_is_read_to_the_last_bit_without_the_slow_way(monkeypatch, form, decades):
-    monkeypatch.delattr("torchsysid.data.files.data_rows")
-    cells = [form % value for value in 10 ** np.random.default_rng(0).uniform(-decades, decades, 2000)]
-    data = read_csv(io.StringIO("t,y\r\n" + "".join(f"{t},{cell}\r\n" for t, cell in enumerate(cells))))
+@pytest.fixture
+def only_in_bulk(monkeypatch):
+    monkeypatch.delattr("torchsysid.data.files._Reader.row_by_row")
+
+
+@pytest.mark.parametrize(("form", "decades"), [("%.9g", 5), ("%.6g", 200), ("%.17g", 5), ("%.25e", 300)])
+@pytest.mark.parametrize(("delimiter", "mark"), [",.", ";,", " ."])
+def test_a_large_file_is_read_in_bulk_to_the_last_bit(only_in_bulk, form, decades, delimiter, mark):
+    cells = [form % value for value in 10 ** np.random.default_rng(0).uniform(-decades, decades, 4000)]
+    text = "t;y\r\n" + "".join(f"{t};{cell}\r\n" for t, cell in enumerate(cells))
+    data = read_csv(io.StringIO(text.replace(".", mark).replace(";", delimiter)))
     assert_array_equal(data.column("y"), [float(cell) for cell in cells])
     assert data.locate("y", 5) == "column 'y', line 7 of the file"
 
 
-def test_the_quick_way_and_the_slow_way_agree(monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])
+@pytest.mark.parametrize(
+    "spelling", ["%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%MZ", "%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p"]
+)
+def test_titles_labels_dates_and_gaps_are_read_in_bulk(read, only_in_bulk, spelling, encoding):
+    dates = pd.date_range("2024", periods=2000, freq="3h")
+    rows = [f'"Süd, {k // 1000}",{date:{spelling}},{k if k % 7 else "NA"},\n' for k, date in enumerate(dates)]
+    text = "".join(["Plant 3\n\nexperiment,t,y\n,,°C\n", *rows[:1000], "\n", *rows[1000:], ",,\n"])
+    data = read(text.encode(encoding))
+    assert data.experiments == ["Süd, 0", "Süd, 1"]
+    assert_array_equal(data.times, np.arange(2000) / 8)
+    assert_array_equal(data.column("y"), np.where(np.arange(2000) % 7, np.arange(2000), NAN))
+    assert data.locate("y", -1) == "column 'y', line 2005 of run.csv"
+
+
+def test_a_long_column_of_dates_with_two_readings_is_not_guessed_at(read):
+    dates = pd.date_range("2024", periods=3000, freq="min")
+    with pytest.raises(ValueError, match=r"line 1442 .* '02/01/2024 00:00' is ambiguous"):
+        read("t,y\n" + "".join(f"{date:%d/%m/%Y %H:%M},1\n" for date in dates))
+
+
+def test_reading_in_bulk_and_row_by_row_agree(monkeypatch):
     def outcome(text, time):
         try:
             data = read_csv(io.StringIO(text), time=time)
-            return data.to_frame().to_csv(), data.experiments, data.locate("y", -1), str(data.column("y"))
+            y = data.column("y")
+            return data.experiments, data.times.tolist(), data.locate("y", -1), str(y.tolist()), data.columns
         except ValueError as error:
             return str(error)
 
     rng = np.random.default_rng(0)
-    cells = ["1", "2", "1.10", "1.1", "-3e2", "1.234"] * 8 + ["", "NA", "-", "01", "1e", "1,2", "\n", "1e999"]
+    odd = [
+        "",
+        "NA",
+        "-",
+        "01",
+        "1e",
+        "1,2",
+        "1,234",
+        "1.234",
+        "1.10",
+        "\n",
+        "1e999",
+        "# a",
+        "Total",
+        "True",
+        " 1 ",
+    ]
+    odd += [
+        '"1"',
+        ' "a"',
+        "1;",
+        "1,",
+        "1\t",
+        '"a\nb"',
+        "a",
+        "1_0",
+        "2024-02-30",
+        "1 234",
+        "\n\n",
+        "nan",
+        "0x1",
+    ]
+    kinds = [
+        ["1", "2"],
+        ["1.1", "-3e2", "1.234"],
+        ["1,5", "2"],
+        ["a", "b"],
+        ["2024-01-02", "2024-03-04 10:00"],
+    ]
     cases = []
-    for _ in range(400):
-        names, mark = ["t", "y", "experiment"][rng.integers(2) : rng.integers(2, 4)], rng.choice(list(",;\t"))
-        rows = [names, *rng.choice(cells, (rng.integers(1, 7), len(names)))]
+    for _ in range(1500):
+        names = rng.permutation(["y", "t", "experiment", "note"][: rng.integers(1, 5)])
+        columns = [rng.choice(kinds[rng.integers(3 if name == "y" else 5)], 24) for name in names]
+        rows = np.array([names, *zip(*columns, strict=True)], dtype=object)
+        for _ in range(rng.integers(3)):
+            rows[rng.choice([1, 22, 24]), rng.integers(len(names))] = rng.choice(odd)
+        mark = rng.choice(list(",;\t "))
         cases.append(("".join(mark.join(row) + "\n" for row in rows), "t" if "t" in names else None))
-    quick = [outcome(*case) for case in cases]
-    monkeypatch.setattr("torchsysid.data.files.clean_columns", lambda *_: None)
-    assert quick == [outcome(*case) for case in cases]
+    by_row = [outcome(*case) for case in cases]
+    monkeypatch.setattr("torchsysid.data.files.BULK_BYTES", 0)
+    assert [case for case, known in zip(cases, by_row, strict=True) if outcome(*case) != known] == []

@@ -6,6 +6,7 @@ import contextlib
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,25 +15,7 @@ import pandas as pd
 Locate = Callable[[int], str]
 """Says where a row of one column is, such as "column 'y', line 7 of run.csv", for an error message."""
 
-MISSING = frozenset(
-    {
-        "",
-        "na",
-        "n/a",
-        "n.a.",
-        "#n/a",
-        "#nv",
-        "<na>",
-        "nan",
-        "null",
-        "none",
-        ".",
-        "-",
-        "--",
-        "\u2013",
-        "\u2014",
-    }
-)
+MISSING = frozenset(["", *"na n/a n.a. #n/a #nv <na> nan null none . - -- \u2013 \u2014".split()])
 
 
 def _number_pattern(decimal: str, other: str) -> re.Pattern[str]:
@@ -50,6 +33,7 @@ _PLAIN = {
 }
 
 
+@lru_cache(maxsize=4096)
 def loose(name: str) -> str:
     """A name without its letter case, spaces and underscores."""
     return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
@@ -61,6 +45,21 @@ def matches(name: str, names: Sequence[str]) -> list[int]:
         return [i for i, other in enumerate(names) if other == name]
     trimmed = [i for i, other in enumerate(names) if other.strip() == name]
     return trimmed or [i for i, other in enumerate(names) if loose(other) == loose(name)]
+
+
+def changes(values: np.ndarray) -> np.ndarray:
+    """Which entries differ from the one before. The first one does."""
+    return np.concatenate([np.ones(min(len(values), 1), dtype=bool), values[1:] != values[:-1]])
+
+
+def factorized(labels: Any) -> tuple[np.ndarray, Any]:
+    """``pandas.factorize``, which here looks only at the first of a run of equal labels."""
+    try:
+        starts = np.flatnonzero(changes(labels))
+    except TypeError:  # pandas' NA is neither equal nor unequal
+        starts = np.arange(len(labels))
+    codes, unique = pd.factorize(labels[starts])
+    return np.repeat(codes, np.diff(starts, append=len(labels))), unique
 
 
 def is_missing(cell: Any) -> bool:

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import io
 import os
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from torchsysid.data.cells import Locate, is_missing, matches, not_a_number, number
-from torchsysid.data.clean import clean_columns
-from torchsysid.data.layout import data_rows, find_header
-from torchsysid.data.table import Data, Sheet
+from torchsysid.data.bulk import Sample, read_like
+from torchsysid.data.cells import matches
+from torchsysid.data.labels import as_labels
+from torchsysid.data.layout import BELOW, HEAD_LINES, data_rows, find_header
+from torchsysid.data.marks import convert
+from torchsysid.data.sheet import Sheet
+from torchsysid.data.table import Data
 
 MAX_BYTES = 256 * 2**20
-_FIRST_LINES = re.compile(r"([^\r\n]*\r?\n)(?:[^\r\n]*\r?\n){1,3}")
+#: Beyond this size, the first rows stand for the file, and pandas reads the rest like them.
+BULK_BYTES = 2**15
 _ENCODINGS = ["utf-8", "windows-1252"]
-_USUAL_MARK = {";": ",", ",": "."}
 
 
 def read_csv(
@@ -53,156 +58,98 @@ def read_csv(
         raise ValueError(f"delimiter must be one character, such as ';' or ' ', not {delimiter!r}")
     if encoding is not None:
         codecs.lookup(encoding)  # a misspelt name would otherwise be passed over
-    file, text = _read(path, encoding)
-    label = experiment or "experiment"
-    as_text = [label, time] if time and date_format else [label]
-    sheet = _clean_sheet(text, file, time, delimiter, decimal, as_text) if header_line in (None, 1) else None
-    if sheet is None:
-        header = find_header(text, file, time, delimiter, header_line)
-        rows, lines = data_rows(text, file, header, timed=time is not None)
-        kept = [i for i, name in enumerate(header.names) if name]
-        cells = [np.fromiter(map(itemgetter(i), rows), object, len(rows)) for i in kept]
-        sheet = Sheet([header.names[i] for i in kept], cells, np.array(lines), file)
-        del text, rows, lines
-        texts = _positions(as_text, sheet.names)
-        _convert(sheet, [i for i in range(len(kept)) if i not in texts], header.delimiter, decimal)
-    for i in matches(label, sheet.names):
-        sheet.values[i] = _labels(sheet.values[i])
-    return Data(sheet, time=time, experiment=experiment, sd=sd, date_format=date_format)
-
-
-def _positions(wanted: list[str], names: list[str]) -> set[int]:
-    return {i for name in wanted for i in matches(name, names)}
-
-
-def _clean_sheet(
-    text: str, file: str, time: str | None, delimiter: str | None, decimal: str | None, as_text: list[str]
-) -> Sheet | None:
-    """The table, if the first line is its header and the rest is plain numbers with one reading."""
-    start = _FIRST_LINES.match(text)
-    if start is None or decimal == ",":
-        return None
-    try:
-        header = find_header(start[0], file, time, delimiter, None)
-    except ValueError:  # the header may be further down
-        return None
-    # Between semicolons, 1.234 may be a thousand and more.
-    plain = header.delimiter in ",\t|" or (header.delimiter == ";" and decimal == ".")
-    if header.line != 1 or not plain:
-        return None
-    columns = clean_columns(text[start.end(1) :], header, _positions(as_text, header.names))
-    if columns is None:
-        return None
-    kept = [i for i, name in enumerate(header.names) if name]
-    lines = np.arange(2, 2 + len(columns[0]))
-    return Sheet([header.names[i] for i in kept], [columns[i] for i in kept], lines, file)
-
-
-def _read(path: str | os.PathLike[str] | IO[Any], encoding: str | None) -> tuple[str, str]:
-    """The file's name and its text."""
-    if isinstance(path, str | os.PathLike):
-        path = Path(path).expanduser()
-        file = path.name
-        _check_size(file, path.stat().st_size)
-        raw: Any = path.read_bytes()
-    else:
-        file, raw = "the file", path.read(MAX_BYTES + 1)
-        _check_size(file, len(raw))
-    if not raw:
-        return file, ""
-    if isinstance(raw, bytes):
-        from bs4 import UnicodeDammit
-
-        raw = UnicodeDammit(raw, [encoding] if encoding else [], user_encodings=_ENCODINGS).unicode_markup
-    if "\0" in raw[:1000]:
-        raise ValueError(
-            f"{file} is not text. Save a spreadsheet as CSV, unpack an archive, or name the file's encoding "
-            "with encoding=..."
-        )
-    return file, raw.removeprefix("\ufeff")
-
-
-def _check_size(file: str, size: int) -> None:
+    file, source, size = _opened(path)
     if size > MAX_BYTES:
         raise ValueError(
             f"{file} is larger than {MAX_BYTES >> 20} MB, the limit of read_csv. Load the columns that the "
             "model needs with pandas, and pass the DataFrame to sysid.Data"
         )
+    label = experiment or "experiment"
+    reader = _Reader(file, time, label, date_format, delimiter, decimal, header_line, encoding)
+    sheet = (reader.in_bulk(source) if size > BULK_BYTES else None) or reader.row_by_row(source)
+    for i in matches(label, sheet.names):
+        sheet.values[i] = as_labels(sheet.values[i], partial(sheet.locate, i))
+    return Data(sheet, time=time, experiment=experiment, sd=sd, date_format=date_format)
 
 
-def _labels(cells: np.ndarray) -> np.ndarray:
-    """Experiment labels: numbers if they all are, unless that would merge two, such as 1.1 and 1.10."""
-    text = np.array([cell.strip() for cell in cells], dtype=object)
-    values = _reading(text, ".")
-    if values is None or np.isnan(values).any() or len(np.unique(values)) < len(set(text)):
-        return text
-    return values
+def _opened(path: str | os.PathLike[str] | IO[Any]) -> tuple[str, Path | bytes | str, int]:
+    """The file's name, its path or its content, and its size."""
+    if isinstance(path, str | os.PathLike):
+        path = Path(path).expanduser()
+        return path.name, path, path.stat().st_size
+    content = path.read(MAX_BYTES + 1)
+    return "the file", content, len(content)
 
 
-def _reading(cells: np.ndarray, decimal: str) -> np.ndarray | None:
-    """The column's numbers with this decimal mark, or None if some cell is then no number."""
-    if "_" not in "".join(cells):  # Python would read 1_2 as 12
-        for dtype in (np.int64, np.float64) if decimal == "." else (np.int64,):
-            with contextlib.suppress(ValueError, OverflowError):
-                return cells.astype(dtype)
-    values = np.empty(len(cells))
-    for row, cell in enumerate(cells):
-        value = number(cell, decimal)
-        if value is None:
-            return None
-        values[row] = value
-    return values
+@dataclass(frozen=True)
+class _Reader:
+    """The options of ``read_csv`` that shape the sheet."""
 
+    file: str
+    time: str | None
+    label: str
+    date_format: str | None
+    delimiter: str | None
+    decimal: str | None
+    header_line: int | None
+    encoding: str | None
 
-def _convert(sheet: Sheet, columns: list[int], delimiter: str, decimal: str | None) -> None:
-    """Turn the columns that hold numbers into numbers, and note the fault of each that nearly does."""
-    readings = {
-        i: {
-            mark: values
-            for mark in decimal or ".,"
-            if (values := _reading(sheet.values[i], mark)) is not None
-        }
-        for i in columns
-    }
-    shown = {mark for found in readings.values() if len(found) == 1 for mark in found}
-    for i, found in readings.items():
-        cells, locate = sheet.values[i], partial(sheet.locate, i)
-        if not found:
-            if fault := _fault(cells, decimal or ".,", locate):
-                sheet.faults[i] = fault
-        elif len(found) == 1 or np.array_equal(found["."], found[","], equal_nan=True):
-            sheet.values[i] = next(iter(found.values()))
-        else:
-            row = int((~np.isclose(found["."], found[","], rtol=0, atol=0, equal_nan=True)).argmax())
-            if mark := _settled_mark("," if "," in cells[row] else ".", shown, delimiter):
-                sheet.values[i] = found[mark]
-            else:
-                sheet.faults[i] = (
-                    f"{locate(row)}: {cells[row]!r} is ambiguous. Pass decimal='.' if it is "
-                    f"{found['.'][row]:g}, or decimal=',' if it is {found[','][row]:g}"
-                )
+    def row_by_row(self, source: Path | bytes | str) -> Sheet:
+        """Any file, with an error that names the line of what is wrong in it."""
+        text, _ = self._decoded(source.read_bytes() if isinstance(source, Path) else source)
+        return self._sample(_lines(text)).sheet
 
-
-def _settled_mark(written: str, shown: set[str], delimiter: str) -> str | None:
-    """The decimal mark of a column like 1.234, from the marks that other columns show and the delimiter."""
-    if shown == {written} or (not shown and written == _USUAL_MARK.get(delimiter, ".")):
-        return written
-    if len(shown) == 1 and _USUAL_MARK.get(delimiter) != written:
-        return next(iter(shown))
-    return None
-
-
-def _fault(cells: np.ndarray, marks: str, locate: Locate) -> str | None:
-    """What is wrong with a column that starts with a number. Any other is left as text."""
-    first = next(cell for cell in cells if not is_missing(cell))
-    if all(number(first, mark) is None for mark in marks):
+    def in_bulk(self, source: Path | bytes | str) -> Sheet | None:
+        """The same sheet many times sooner, or None unless the file goes on as it begins."""
+        with contextlib.suppress(ValueError):  # what is wrong shows row by row
+            text, encoding = self._decoded(_head(source, max(HEAD_LINES, self.header_line or 0)))
+            content = source.encode() if isinstance(source, str) else source
+            return read_like(
+                self._sample(_lines(text), BELOW), content, encoding, iso_dates=not self.date_format
+            )
         return None
-    possible = set(marks)
-    for row, cell in enumerate(cells):
-        fitting = {mark for mark in marks if number(cell, mark) is not None}
-        if not fitting & possible:
-            if fitting:
-                return f"{locate(row)}: {cell!r} has another decimal mark than the cells above. Use one mark"
-            return not_a_number(locate(row), cell)
-        possible &= fitting
-    return None
+
+    def _decoded(self, content: bytes | str) -> tuple[str, str]:
+        """The text and its encoding."""
+        text: Any = content or ""
+        encoding: Any = "utf-8"
+        if isinstance(text, bytes):
+            from bs4 import UnicodeDammit
+
+            found = UnicodeDammit(text, [self.encoding] if self.encoding else [], user_encodings=_ENCODINGS)
+            text, encoding = found.unicode_markup, found.original_encoding
+        if "\0" in text[:1000]:
+            raise ValueError(
+                f"{self.file} is not text. Save a spreadsheet as CSV, unpack an archive, or name the file's "
+                "encoding with encoding=..."
+            )
+        return text.removeprefix("\ufeff"), encoding
+
+    def _sample(self, lines: list[str], most: int | None = None) -> Sample:
+        """The table in ``most`` lines below its header, or in all."""
+        header = find_header(lines, self.file, self.time, self.delimiter, self.header_line)
+        body = lines[header.line : None if most is None else header.line + most]
+        rows, numbers = data_rows(body, self.file, header, timed=self.time is not None)
+        names = [header.names[i] for i in header.named]
+        cells = [list(map(itemgetter(i), rows)) for i in header.named]
+        sheet = Sheet(names, cells, np.array(numbers), self.file)
+        times = matches(self.time, names) if self.time else []
+        as_text = matches(self.label, names) + (times if self.date_format else [])
+        mark = convert(
+            sheet, [i for i in range(len(names)) if i not in as_text], header.delimiter, self.decimal
+        )
+        sheet.values[:] = [np.array(v, dtype=object) if isinstance(v, list) else v for v in sheet.values]
+        return Sample(sheet, lines, header, mark, times)
+
+
+def _head(source: Path | bytes | str, lines: int) -> bytes | str:
+    if isinstance(source, str):
+        return source[: len(source) - len(source.split("\n", lines)[-1])]
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+        return b"".join(islice(file, lines))
+
+
+def _lines(text: str) -> list[str]:
+    """Without their ends. ``splitlines`` would also break at characters that a cell may hold."""
+    unified = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return unified.removesuffix("\n").split("\n")

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import filterfalse, islice
+from typing import Any
 
 from torchsysid.data.cells import is_missing, loose, matches, number
 
 DELIMITERS = ("\t", ";", ",", "|", " ")
 """In order of preference: a semicolon wins over the decimal commas beside it."""
 
-HEAD_LINES = 500
+#: The lines in which the header is looked for, and the rows below it by which it is judged.
+HEAD_LINES, BELOW = 500, 20
 _COMMENT = re.compile(r"\s*#+(\s|$)")
+_WORD = re.compile(r"\s*[-+.,\u2212]*[^-+.,\u2212\d\s]")
+_STARTS_WITH_NUMBER = re.compile(r" *[-+]?\d")
+_NO_UNIT = re.compile(r"\d\d|^[-+\s]*[\d.,]*\d(?!/\D)")  # a number or a date, unlike m3 and 1/s
 _DASHES = {"-", "--", "\u2013", "\u2014"}
 _SUMMARIES = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 
@@ -30,20 +35,31 @@ class Header:
     line: int
     delimiter: str
 
+    @cached_property
+    def named(self) -> list[int]:
+        """The positions of the columns that have a name. The others are dropped."""
+        return [i for i, name in enumerate(self.names) if name]
 
-def find_header(text: str, file: str, time: str | None, delimiter: str | None, line: int | None) -> Header:
+
+def find_header(
+    lines: list[str], file: str, time: str | None, delimiter: str | None, line: int | None
+) -> Header:
     """Choose the delimiter that shows the time's name and the most numbers, and the header with it."""
-    head = list(islice(io.StringIO(text, newline=None), max(HEAD_LINES, line or 0)))
-    candidates = []
+    head, marks = lines[: max(HEAD_LINES, line or 0)], DELIMITERS if delimiter is None else (delimiter,)
+    joined, candidates = "".join(head), []
+    if line in (None, 1) and (plain := _plain_header(head, joined, time, marks)):
+        return plain
+    # The header is not deep within a run of lines that start with a number.
+    wordy = [n for n, raw in enumerate(head, 1) if n == line or not _STARTS_WITH_NUMBER.match(raw)]
+    near = sorted({k for n in (1, *wordy) for k in range(max(n, line or 1), min(n + BELOW, len(head)) + 1)})
     # All the delimiters that do not occur give the same single column, so the first stands for them.
-    joined = "".join(head)
-    absent = [mark for mark in DELIMITERS if mark not in joined][1:]
-    for mark in [mark for mark in DELIMITERS if mark not in absent] if delimiter is None else [delimiter]:
-        rows = {n: _split(raw, mark) for n, raw in enumerate(head, 1) if line is None or n >= line}
+    absent = [mark for mark in marks if mark not in joined][1:]
+    for mark in [mark for mark in marks if mark not in absent]:
+        rows = {n: _split(head[n - 1], mark) for n in near}
         rows = {n: cells for n, cells in rows.items() if any(cells)}
         if rows:
             best = line if line in rows else _header_line(rows, head, time)
-            below = islice((cells for n, cells in rows.items() if n > best), 20)
+            below = islice((cells for n, cells in rows.items() if n > best), BELOW)
             count = sum(_is_number(cell) for cells in below for cell in cells[: len(rows[best])])
             named = _names_time(rows[best], time)
             candidates.append(((named and count > 0, count, named), Header(rows[best], best, mark)))
@@ -55,22 +71,24 @@ def find_header(text: str, file: str, time: str | None, delimiter: str | None, l
     return header
 
 
-def data_rows(text: str, file: str, header: Header, timed: bool) -> tuple[list[Row], list[int]]:
-    """The rows of data, padded to the header's width, and their lines.
+def data_rows(body: list[str], file: str, header: Header, timed: bool) -> tuple[list[Row], list[int]]:
+    """The rows of data in the lines below the header, padded to the header's width, and their lines.
 
     With times, empty rows, a row of units and footnotes are passed over. Without times, a row's position
     is its time, so a row of empty cells stays as a row of missing measurements.
     """
     width = len(header.names)
     rows, lines = [], []
-    for line, cells in _records(text, file, header):
-        joined = "".join(cells).strip()
-        if not joined and (timed or len(cells) <= 1 < width):
-            continue
-        if joined.startswith("#") and _COMMENT.match(cells[0]) and not any(map(_is_number, cells[1:])):
-            continue
-        rows.append(tuple(cells))
-        lines.append(line)
+    reader = _reader(body, header.delimiter, strict=True)
+    line = first = header.line + 1
+    try:
+        for cells in reader:
+            if (cells and cells[0][:1].isdigit()) or not _is_filler(cells, width, timed):
+                rows.append(tuple(cells))
+                lines.append(line)
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"line {line} of {file} is not valid CSV ({error}). Check its quotes") from None
     while rows and (_is_footnote(rows[-1]) if timed else not "".join(rows[-1]).strip()):
         del rows[-1], lines[-1]
     if timed and rows and _is_units(rows[0]):
@@ -81,28 +99,44 @@ def data_rows(text: str, file: str, header: Header, timed: bool) -> tuple[list[R
             "units or a missing measurement. Delete the line, or write NA for the dash"
         )
     _refuse_summary(rows, lines, file)
-    for i, row in enumerate(rows):
-        if len(row) != width:
-            rows[i] = _fitted(row, header, f"line {lines[i]} of {file}")
+    for i in [i for i, row in enumerate(rows) if len(row) != width]:
+        rows[i] = _fitted(rows[i], header, f"line {lines[i]} of {file}")
     return rows, lines
 
 
-def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[list[str]]:
+def is_summary(cell: str) -> bool:
+    """Whether it is a word such as "Total"."""
+    return loose(cell).rstrip(":") in _SUMMARIES
+
+
+def _plain_header(head: list[str], joined: str, time: str | None, marks: tuple[str, ...]) -> Header | None:
+    """The first line, if it is all words, has numbers below it, and is as wide as every other line."""
+    found = [mark for mark in marks if mark != " " and mark in head[0]]
+    if len(found) != 1 or len(head) < 2 or head[0].startswith("#"):
+        return None
+    names = _split(head[0], found[0])
+    if time is not None and not matches(time, names):
+        return None
+    if '"' in joined:
+        is_even = set(map(len, _reader(head, found[0], strict=False))) == {len(names)}
+    else:
+        is_even = joined.count(found[0]) == len(head) * (len(names) - 1)
+    is_plain = is_even and _words(filterfalse(is_missing, names)) == len(names)
+    is_plain = is_plain and any(map(_is_number, _split(head[1], found[0])))
+    return Header(names, 1, found[0]) if is_plain else None
+
+
+def _is_filler(cells: list[str], width: int, timed: bool) -> bool:
+    """Whether it is a comment, or an empty row that is no step."""
+    if cells and "#" in cells[0] and _COMMENT.match(cells[0]):
+        return not any(map(_is_number, cells[1:]))
+    return all(map(is_missing, cells)) if timed else len(cells) <= 1 < width and not "".join(cells).strip()
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:
     # Without the spaces at a line's end, a quote there closes its cell and aligned columns gain no cell.
-    trimmed = (line.rstrip(" \n") + "\n" for line in lines)
+    trimmed = (line.rstrip(" ") + "\n" for line in lines)
     return csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-def _records(text: str, file: str, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each record below the header, with its first line."""
-    reader = _reader(islice(io.StringIO(text, newline=None), header.line, None), header.delimiter, True)
-    line = header.line + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = header.line + reader.line_num + 1  # type: ignore[attr-defined]
-    except csv.Error as error:
-        raise ValueError(f"line {line} of {file} is not valid CSV ({error}). Check its quotes") from None
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -134,11 +168,11 @@ def _is_number(cell: str) -> bool:
 
 def _words(cells: Iterable[str]) -> int:
     """How many cells are neither empty, nor numbers, nor dates."""
-    return sum(bool(re.match(r"\s*[-+.,\u2212]*[^-+.,\u2212\d\s]", cell)) for cell in cells)
+    return sum(map(bool, map(_WORD.match, cells)))
 
 
 def _is_units(row: Row) -> bool:
-    return not any(re.search(r"\d\d|^[-+\s]*[\d.,]*\d(?!/\D)", cell) for cell in row)
+    return not any(map(_NO_UNIT.search, row))
 
 
 def _may_be_units(rows: list[Row]) -> bool:
@@ -157,14 +191,14 @@ def _is_footnote(row: Row) -> bool:
 def _refuse_summary(rows: list[Row], lines: list[int], file: str) -> None:
     if len(rows) > 1 and rows[-1]:
         label = rows[-1][0]
-        if loose(label).rstrip(":") in _SUMMARIES and not any(row[:1] == (label,) for row in rows[:-1]):
+        if is_summary(label) and not any(row[:1] == (label,) for row in rows[:-1]):
             raise ValueError(f"line {lines[-1]} of {file} is a summary ({label!r}), not data. Delete it")
 
 
 def _fitted(row: Row, header: Header, place: str) -> Row:
     """A row of another width than the header's, if only empty cells at its end make the difference."""
     width = len(header.names)
-    named = max(i for i, name in enumerate(header.names, 1) if name)
+    named = header.named[-1] + 1
     if not row:
         raise ValueError(
             f"{place} is empty, and without a time column it may be a missing measurement or mean nothing. "

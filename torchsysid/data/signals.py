@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchsysid.core.importing import library
+from torchsysid.data.cells import changes
 from torchsysid.data.table import Data
 
 DEGREES = {"hold": 0, "linear": 1, "cubic": 3}
@@ -40,7 +41,7 @@ class _Grid:
         slots = data.offsets[:-1] + early
         times = np.insert(times, slots, starts)
         experiment = np.repeat(np.arange(len(starts)), counts + 1)
-        new = _changes(times) | _changes(experiment)
+        new = changes(times) | changes(experiment)
         point, inserted = new.cumsum() - 1, slots + np.arange(len(starts))
         self.times, self.experiment = times[new], experiment[new]
         self.starts = point[inserted]  # each experiment's first point that counts
@@ -110,7 +111,7 @@ class _Signal:
     def __init__(self, data: Data, grid: _Grid, name: str, degree: int) -> None:
         self.grid = grid
         self.knots, values = _knots(data, grid, name)
-        self.first = np.flatnonzero(_changes(grid.experiment[self.knots]))
+        self.first = np.flatnonzero(changes(grid.experiment[self.knots]))
         self.coefficients = _coefficients(grid.times[self.knots], values, self.first, degree)
 
     def breaks(self) -> np.ndarray:
@@ -146,8 +147,8 @@ def _knots(data: Data, grid: _Grid, name: str) -> tuple[np.ndarray, np.ndarray]:
         where = f" of experiment {label!r}" if len(empty) > 1 else ""
         raise ValueError(f"the input {name!r} is empty in every row{where}. Give it at least one value")
     rows, points, values = data.order[known], grid.of_row[known], values[known]
-    new = _changes(points)
-    clash = ~new & _changes(values)
+    new = changes(points)
+    clash = ~new & changes(values)
     if clash.any():
         i = int(clash.argmax())
         raise ValueError(
@@ -193,8 +194,3 @@ def _doses(data: Data, grid: _Grid, name: str) -> np.ndarray:
             "it would be lost. Set an earlier t0, or t0 = 'first'"
         )
     return np.bincount(grid.of_row, amounts, len(grid.times))
-
-
-def _changes(values: np.ndarray) -> np.ndarray:
-    """Which entries differ from the one before. The first one does."""
-    return np.concatenate([[True], values[1:] != values[:-1]])

@@ -3,58 +3,20 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from torchsysid.data.cells import loose, matches, numbers
+from torchsysid.data.cells import loose, matches
+from torchsysid.data.deviations import checked_sd, sd_column
+from torchsysid.data.sheet import Sheet
 from torchsysid.data.times import parse_times
 
 _TIME_WORDS = ("time", "date", "year", "month", "week", "day", "hour", "minute", "second")
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """Named columns of one length, which know where in a file or a larger table each row came from."""
-
-    names: list[str]
-    values: list[Any]
-    rows: np.ndarray
-    file: str | None = None
-    faults: dict[int, str] = field(default_factory=dict)
-    """Why a column cannot be read as numbers. That is an error only once the column is used."""
-
-    @classmethod
-    def copy_of(cls, table: pd.DataFrame | Mapping[str, Any]) -> Sheet:
-        if not isinstance(table, pd.DataFrame | Mapping):
-            raise TypeError(
-                f"Data takes a DataFrame or a mapping of column names to arrays, not a "
-                f"{type(table).__name__}. To read a file, use sysid.read_csv(path)"
-            )
-        items = list(table.items())
-        if isinstance(table, pd.DataFrame):
-            levels = [name for name in table.index.names if name is not None and name not in table.columns]
-            items = [(name, table.index.get_level_values(name)) for name in levels] + items
-        names = [str(name) for name, _ in items]
-        values = [_array(str(name), column) for name, column in items]
-        lengths = {name: len(column) for name, column in zip(names, values, strict=True) if column.ndim}
-        if len(set(lengths.values())) > 1:
-            raise ValueError(f"all columns must have one length, but they have {lengths}. Pad with NaN")
-        count = max(lengths.values(), default=0)
-        return cls(names, [v if v.ndim else np.full(count, v) for v in values], np.arange(count))
-
-    def take(self, rows: np.ndarray) -> Sheet:
-        return replace(self, values=[column[rows] for column in self.values], rows=self.rows[rows])
-
-    def locate(self, column: int, row: int) -> str:
-        place = f"line {self.rows[row]} of {self.file}" if self.file else f"row {self.rows[row]}"
-        return f"column {self.names[column]!r}, {place}"
 
 
 class Data:
@@ -98,17 +60,20 @@ class Data:
             self._time = self._find_time(str(time))
         if experiment is not None or self.has("experiment"):
             self._experiment = self._find("experiment" if experiment is None else str(experiment))
-        codes, labels = self._label_rows()
+        labels: list[Hashable]
+        codes, labels = (None, [0]) if self._experiment is None else sheet.labels(self._experiment)
         times = None
         if self._time is not None:
-            self._check_readable(self._time)
             times, dates = parse_times(
-                sheet.values[self._time], partial(sheet.locate, self._time), date_format
+                sheet.readable(self._time), partial(sheet.locate, self._time), date_format
             )
             if dates is not None:
-                self.origin, sheet.values[self._time] = dates.min(), dates.array
+                self.origin, sheet.values[self._time] = dates[times.argmin()], dates.array
         self._arrange(times, codes, labels)
-        self._sd = self._checked_sd({} if sd is None else sd)
+        self._sd = {} if sd is None else checked_sd(sd)
+        for key, given in self._sd.items():
+            if isinstance(given, str):
+                self._find(given, f"sd[{key!r}] must be a number or the name of a column")
 
     def __len__(self) -> int:
         return len(self.times)
@@ -125,7 +90,7 @@ class Data:
         rows = np.sort(self.order[self.offsets[e] : self.offsets[e + 1]])
         part = copy.copy(self)
         part._sheet = self._sheet.take(rows)
-        part._arrange(self.times[rows], np.zeros(len(rows), dtype=np.int64), [label])
+        part._arrange(self.times[rows], None, [label])
         return part
 
     @property
@@ -146,7 +111,9 @@ class Data:
     @property
     def experiment_numbers(self) -> np.ndarray:
         """``[rows]``: the position in ``experiments`` of each row's experiment, in the table's order."""
-        return np.repeat(np.arange(len(self._labels)), np.diff(self.offsets))[np.argsort(self.order)]
+        numbers = np.empty(len(self), dtype=np.int64)
+        numbers[self.order] = np.repeat(np.arange(len(self._labels)), np.diff(self.offsets))
+        return numbers
 
     @property
     def sd(self) -> dict[str, float | str]:
@@ -167,8 +134,7 @@ class Data:
                     f"is also used as data. Name the time column with time=...: one of {self.columns}"
                 )
             return self.times.copy()
-        self._check_readable(index)
-        return numbers(self._sheet.values[index], partial(self._sheet.locate, index))
+        return self._sheet.numbers(index)
 
     def locate(self, name: str, row: int) -> str:
         """Where a cell is, for an error message: its column, and its row or its line in the file."""
@@ -192,7 +158,7 @@ class Data:
             found = matches(key, outputs)
             if len(found) != 1:
                 raise ValueError(f"sd names {key!r}, which is not one of the model's outputs {list(outputs)}")
-            result[:, found[0]] = self._sd_column(key, given) if isinstance(given, str) else given
+            result[:, found[0]] = sd_column(self, key, given) if isinstance(given, str) else given
         return result
 
     def counted_from(self, origin: pd.Timestamp | None) -> Data:
@@ -219,21 +185,16 @@ class Data:
         clock = "t" + "_" * max(map(len, columns), default=0)  # a name that no column has
         part = Data({**columns, clock: np.zeros(len(times))}, time=clock)
         part._sheet.values[-1], part.origin = times, self.origin
-        part._arrange(times.copy(), np.zeros(len(times), dtype=np.int64), self.experiments[:1])
+        part._arrange(times.copy(), None, self.experiments[:1])
         return part
 
-    def index_frame(self) -> pd.DataFrame:
-        """The experiment and time columns, those that the table has, in the table's order."""
-        return self._frame([index for index in (self._experiment, self._time) if index is not None])
+    def index_frame(self, columns: Mapping[str, np.ndarray] | None = None) -> pd.DataFrame:
+        """The experiment and time columns, those that the table has, and then these other ``columns``."""
+        return self._sheet.frame([i for i in (self._experiment, self._time) if i is not None], columns or {})
 
     def to_frame(self) -> pd.DataFrame:
         """A copy of the whole table."""
-        return self._frame(range(len(self._sheet.names)))
-
-    def _frame(self, indices: Sequence[int]) -> pd.DataFrame:
-        frame = pd.DataFrame({i: self._sheet.values[i] for i in indices}, index=pd.RangeIndex(len(self)))
-        frame.columns = [self._sheet.names[i] for i in indices]
-        return frame
+        return self._sheet.frame(range(len(self._sheet.names)), {})
 
     def _matches(self, name: str) -> list[int]:
         # A missing temperature "T" must not be read from the time "t".
@@ -263,75 +224,26 @@ class Data:
                     )
         return index
 
-    def _check_readable(self, index: int) -> None:
-        if index in self._sheet.faults:
-            raise ValueError(self._sheet.faults[index])
-
-    def _label_rows(self) -> tuple[np.ndarray, list[Hashable]]:
-        if self._experiment is None:
-            return np.zeros(len(self._sheet.rows), dtype=np.int64), [0]
-        codes, unique = pd.factorize(self._sheet.values[self._experiment])
-        labels = [label.item() if isinstance(label, np.generic) else label for label in pd.Index(unique)]
-        blank = (codes < 0) | (codes == labels.index("")) if "" in labels else codes < 0
-        if blank.any():
-            place = self._sheet.locate(self._experiment, int(blank.argmax()))
-            raise ValueError(f"{place}: the experiment's label is missing. Give every row its label")
-        return codes, labels
-
-    def _arrange(self, times: np.ndarray | None, codes: np.ndarray, labels: list[Hashable]) -> None:
+    def _arrange(self, times: np.ndarray | None, codes: np.ndarray | None, labels: list[Hashable]) -> None:
+        """Without ``codes`` all rows are of one experiment, and without ``times`` they are numbered."""
+        count = len(self._sheet.rows)
         self._labels = {label: e for e, label in enumerate(labels)}
-        self.offsets = np.concatenate([[0], np.bincount(codes).cumsum()])
-        self.order = np.lexsort((codes,) if times is None else (times, codes))
+        self.offsets = np.array([0, count]) if codes is None else np.append(0, np.bincount(codes).cumsum())
+        self.order = _order(count, times, codes)
         if times is None:
-            times = np.empty(len(codes))
-            times[self.order] = np.arange(len(codes)) - self.offsets[codes[self.order]]
+            times = np.empty(count)
+            times[self.order] = np.arange(count) - np.repeat(self.offsets[:-1], np.diff(self.offsets))
         self.times = times
         for array in (self.times, self.order, self.offsets):
             array.flags.writeable = False
 
-    def _checked_sd(self, sd: Mapping[str, Any]) -> dict[str, float | str]:
-        if not isinstance(sd, Mapping):
-            raise TypeError(f"sd must map outputs to numbers or columns, as in sd={{'y': 0.1}}, not {sd!r}")
-        checked: dict[str, float | str] = {}
-        for key, given in sd.items():
-            if isinstance(given, str):
-                self._find(given, f"sd[{key!r}] must be a number or the name of a column")
-                checked[key] = given
-            elif given is not None and np.ndim(given) == 0 and 0 < given < math.inf:
-                checked[key] = float(given)
-            else:
-                raise ValueError(f"sd[{key!r}] must be a positive number or a column's name, not {given!r}")
-        return checked
 
-    def _sd_column(self, output: str, name: str) -> np.ndarray:
-        values, measured = self.column(name), ~np.isnan(self.column(output))
-        wrong = measured & ~(values > 0)
-        if wrong.any():
-            row = int(wrong.argmax())
-            found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-            raise ValueError(
-                f"{self.locate(name, row)}: the standard deviation of {output!r} is {found}. Give a positive "
-                "number, or leave the measurement empty too"
-            )
-        return np.where(measured, values, 1.0)
-
-
-def _array(name: str, column: Any) -> Any:
-    """A copy of a column as a NumPy array, or as a pandas array if it holds dates with a time zone."""
-    if isinstance(column, Tensor):
-        column = (column.double() if column.is_floating_point() else column).numpy(force=True)
-    elif isinstance(getattr(column, "dtype", None), pd.DatetimeTZDtype):
-        return pd.array(column, copy=True)
-    elif isinstance(column, np.ma.MaskedArray):
-        column = np.ma.filled(column.astype(np.float64), np.nan)
-    array = np.array(column)
-    if array.dtype.kind in "USc":
-        array = np.array(column, dtype=object)
-    if array.shape[1:] == (1,):
-        array = array[:, 0]
-    if array.ndim > 1:
-        raise ValueError(f"column {name!r} has shape {list(array.shape)}. Give each variable its own column")
-    return array
+def _order(count: int, times: np.ndarray | None, codes: np.ndarray | None) -> np.ndarray:
+    """The stable sort by experiment and time. Most tables are in that order already."""
+    falls: Any = np.False_ if times is None else times[1:] < times[:-1]
+    if codes is not None:
+        falls = (codes[1:] < codes[:-1]) | (falls & (codes[1:] == codes[:-1]))
+    return np.lexsort([key for key in (times, codes) if key is not None]) if falls.any() else np.arange(count)
 
 
 def _some(items: list[Any], limit: int = 40) -> str:

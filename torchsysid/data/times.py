@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import re
 from typing import Any
@@ -16,7 +17,8 @@ _YEAR_FIRST = re.compile(r"\d{4}([-/.]\d|\d{4}[T ])")
 _ALL_DIGITS = re.compile(r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d{4}|\d\d)(?!\d),?")
 _MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 _ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$")
-_DAY = pd.Timedelta(days=1)
+_DAY = np.timedelta64(1, "D")
+FEW = 200
 
 
 def parse_times(
@@ -25,7 +27,8 @@ def parse_times(
     """A time column as float64, and its dates if it holds dates. They count in days from the earliest."""
     dates = _dates(values, locate, date_format)
     if dates is not None:
-        times = np.array((dates - dates.min()) / _DAY, dtype=np.float64)
+        utc = (dates if dates.tz is None else dates.tz_convert(None)).to_numpy()
+        times = (utc - np.fmin.reduce(utc)) / _DAY
     elif values.dtype.kind == "m":
         times = np.array(pd.TimedeltaIndex(values) / _DAY, dtype=np.float64)
     else:
@@ -41,7 +44,7 @@ def parse_times(
 def _dates(values: Any, locate: Locate, date_format: str | None) -> pd.DatetimeIndex | None:
     kind = values.dtype.kind
     if kind == "M":
-        return pd.DatetimeIndex(values)
+        return pd.DatetimeIndex(values, copy=False)
     if kind in "biufm" and date_format is None:
         return _compact_dates(values) if kind in "iuf" else None
     first = next((cell for cell in values if not is_missing(cell)), None)
@@ -49,9 +52,35 @@ def _dates(values: Any, locate: Locate, date_format: str | None) -> pd.DatetimeI
         return pd.PeriodIndex(values).to_timestamp()
     if first is None or (date_format is None and number(first) is not None):
         return None
+    if isinstance(first, str) and (dates := _at_once(values, first, locate, date_format)) is not None:
+        return dates
     text = pd.Series([None if is_missing(cell) else _text(cell) for cell in values], dtype=object)
     readings = {date_format: _parse(text, date_format)} if date_format else _readings(text, locate)
     return _only_reading(readings, text, locate) if readings else None
+
+
+def _at_once(
+    cells: np.ndarray, first: str, locate: Locate, date_format: str | None
+) -> pd.DatetimeIndex | None:
+    """The dates without a look at each cell, if they are all spelt alike. What is wrong shows cell by cell."""
+    dates = None
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        if date_format or _YEAR_FIRST.match(first):
+            dates = _parse(cells, date_format or "ISO8601")
+        elif len(cells) > FEW and _ALL_DIGITS.match(first) and " " in first:
+            dates = _days_and_clocks(cells, locate)
+    return None if dates is None or dates.hasnans else dates
+
+
+def _days_and_clocks(cells: np.ndarray, locate: Locate) -> pd.DatetimeIndex | None:
+    """Both repeat in a long column, so each is read once."""
+    (day, days), (clock, clocks) = (
+        pd.factorize(np.array([cell.partition(" ")[k] for cell in cells], dtype=object)) for k in (0, 2)
+    )
+    dates, times = _dates(days, locate, None), _dates("2000-01-01 " + clocks, locate, None)
+    return (
+        None if dates is None or times is None else times[clock] + (dates - pd.Timestamp("2000-01-01"))[day]
+    )
 
 
 def _text(cell: Any) -> str:
@@ -62,16 +91,20 @@ def _text(cell: Any) -> str:
 
 def _compact_dates(values: np.ndarray) -> pd.DatetimeIndex | None:
     """Dates written as 20120131. Taken as numbers, they would put 70 days between two months."""
-    if not (values.min() >= 18000101 and values.max() <= 22001231 and (values % 1 == 0).all()):
+    if (
+        not (values[0] >= 18000101 and values.min() >= 18000101 and values.max() <= 22001231)
+        or (values % 1).any()
+    ):
         return None
     dates = _parse(pd.Series(values.astype(np.int64).astype(str)), "%Y%m%d")
     return None if dates.hasnans else dates
 
 
-def _parse(text: pd.Series, date_format: str) -> pd.DatetimeIndex:
+def _parse(text: pd.Series | np.ndarray, date_format: str) -> pd.DatetimeIndex:
     """NaT where a cell does not fit. Dates with offsets, which summer time changes, become UTC."""
-    dates = pd.DatetimeIndex(pd.to_datetime(text, format=date_format, errors="coerce", utc=True))
-    return dates if any(map(_ZONE.search, text.dropna().head(1))) else dates.tz_localize(None)
+    dates = pd.to_datetime(np.asarray(text), format=date_format, errors="coerce", utc=True, cache=False)
+    first = next((cell for cell in text if isinstance(cell, str)), "")
+    return dates if _ZONE.search(first.strip()) else dates.tz_localize(None)
 
 
 def _parse_year_first(text: pd.Series) -> pd.DatetimeIndex:
