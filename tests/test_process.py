@@ -21,7 +21,7 @@ import torchsysid as sysid
 from tests.building import ode, zeros
 from tests.problems import SMALL
 from torchsysid.compiler import graph, native
-from torchsysid.ode import compiled
+from torchsysid.ode import programs
 
 DAE = """
 import sys, torch, torchsysid as sysid
@@ -45,7 +45,7 @@ def test_warm_cache_serves_new_processes_without_heavy_imports():
 
 def power_law(exponent):
     """A structure that no other test has compiled, and its loss."""
-    compiled._programs.cache_clear()
+    programs.programs_of.cache_clear()
     return sysid.Problem(ode(lambda k, t, x: k * t**exponent, [0.0]), zeros([1.0])).loss().item()
 
 

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
-from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchsysid.compiler.graph import ONE, TRUE, Node, blend, substitute, var
 from torchsysid.compiler.native import WIDTH
-from torchsysid.compiler.tracing import Lowered, Trace, Tracer, lock
+from torchsysid.compiler.trace import Form, Trace
+from torchsysid.compiler.tracing import Tracer, lock
 from torchsysid.core.box import Box
-from torchsysid.ode.engine import STORED, Engine, Expansion, Work, flag_unless_finite
+from torchsysid.ode.adjoint.probe import arbitrary
+from torchsysid.ode.adjoint.reverse import Cells
+from torchsysid.ode.engine import GRADIENT_RTOL, STORED, Engine, Expansion, Work, flag_unless_finite
 from torchsysid.ode.launch import launch
-from torchsysid.ode.program import Equations, Program, Readout, at_time
+from torchsysid.ode.programs import Shape, programs_of
 from torchsysid.ode.retries import with_regrowth, with_switch
 from torchsysid.ode.system import System
 
-#: How many distinct models keep their code in memory.
-KEPT = 64
-#: From this many free entries on, spare lanes share a candidate's sensitivities.
-WORTH_DEALING = 12
-_CONSTANTS = ("start constants", "rate constants", "row constants")
+#: From this many free entries on, spare lanes share a candidate's sensitivities, or a gradient is taken in reverse.
+MANY = 12
+#: The sensitivities in one lane that cost as much as the reverse sweep.
+REVERSE_COST = 4
+#: The most bytes for the tape of a reverse sweep.
+TAPE = 2**28
 
 
 class Tracers:
@@ -60,85 +60,6 @@ class Tracers:
             return self._engine
 
 
-class _Form(NamedTuple):
-    """Everything that shapes a model's code."""
-
-    traces: tuple[Trace, ...]
-    parameters: int
-    directions: int
-    degrees: tuple[int, ...]
-    algebraic: tuple[int, ...]
-    doses: tuple[tuple[int, int], ...]  # a state, and a column of the segments
-    measurements: int
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Form) and self._key() == other._key()
-
-    def _key(self) -> tuple[object, ...]:
-        return (*(trace.structure for trace in self.traces), *self[1:])
-
-
-class _Programs:
-    """The programs of one form, each made when it is first needed."""
-
-    def __init__(self, form: _Form) -> None:
-        self.form = form
-        self.offsets = dict(
-            zip(_CONSTANTS, accumulate((len(t.constants) for t in form.traces), initial=0), strict=False)
-        )
-        start, rate, row = (
-            _checked(trace.lower(name)) for trace, name in zip(form.traces, _CONSTANTS, strict=True)
-        )
-        now = (var("origin") + var("t"), var("t"), form.degrees)
-        self.equations = Equations(
-            at_time(start[0], *now),
-            at_time(rate[0], *now),
-            form.parameters,
-            1 + sum(form.degrees) + len(form.degrees) + len(form.doses),
-            form.algebraic,
-            [(state, var("segment", column)) for state, column in form.doses],
-        )
-        m = form.measurements
-        cells = {
-            var(name, k): var("row", 2 + first + k)
-            for name, first in (("y", 0), ("weight", m))
-            for k in range(m)
-        }
-        self.row = [
-            substitute(at_time(nodes, var("row", 1), var("row", 0), form.degrees), cells) for nodes in row
-        ]
-        self.made: dict[tuple[str, bool, int], Program] = {}
-
-    def get(self, use: str, implicit: bool, parts: int = 1) -> Program:
-        key = (use, implicit, parts)
-        if key not in self.made:
-            width = 2 + 2 * self.form.measurements
-            if use == "rows":
-                readout = Readout([node for nodes in self.row for node in nodes], True, width)
-            elif use == "expansion":  # a lane with only some of the directions cannot sum their products
-                readout = Readout(self.row[0] + self.row[1], parts > 1, width, [ONE, *self.row[2]])
-            else:
-                readout = Readout(self.row[0], False, width)
-            directions = self.form.directions if use in ("gradient", "expansion") else 0
-            self.made[key] = Program(self.equations, readout, self.offsets, directions, implicit, parts)
-        return self.made[key]
-
-
-_programs = lru_cache(KEPT)(_Programs)
-
-
-def _checked(lowered: Lowered) -> list[list[Node]]:
-    """The flat outputs, the first of them NaN where a check failed."""
-    first, *others = [list(output.flat) for output in lowered.outputs]
-    return [
-        first if lowered.valid is TRUE else [blend(lowered.valid, node, math.nan) for node in first],
-        *others,
-    ]
-
-
 class CompiledEngine(Engine):
     name = "compiled"
     slowness = 0
@@ -147,15 +68,9 @@ class CompiledEngine(Engine):
         super().__init__(system)
         free, declared = system.free, system.declared
         doses = tuple((state, system.first_dose + k) for k, state in enumerate(declared.impulses.values()))
-        shape = (
-            free.index.shape[1],
-            free.directions,
-            system.degrees,
-            declared.algebraic,
-            doses,
-            system.m * measured,
-        )
-        self.programs = _programs(_Form(tuple(traces), *shape))
+        sizes = free.index.shape[1], free.directions
+        shape = Shape(*sizes, system.degrees, declared.algebraic, doses, system.m * measured)
+        self.programs = programs_of(tuple(map(Form.of, traces)), shape)
         constants = [value for trace in traces for value in trace.constants]
         self.constants = torch.tensor([*constants, 0.0], dtype=torch.float64, device=free.device)
 
@@ -167,7 +82,7 @@ class CompiledEngine(Engine):
         return with_regrowth(lambda lanes: with_switch(attempt, lanes, algebraic), work)
 
     def _has_spare_lanes(self, work: Work) -> bool:
-        return len(work.theta) <= WIDTH // 2 and self.system.free.directions >= WORTH_DEALING
+        return len(work.theta) <= WIDTH // 2 and self.system.free.directions >= MANY
 
     def _dealt(self, use: str, work: Work, rows: int, values: int) -> tuple[Tensor, Tensor, Tensor]:
         """Give each candidate a whole vector of lanes, and deal its directions out among them.
@@ -187,9 +102,8 @@ class CompiledEngine(Engine):
         rows = work.longest()
         out, status = self._run("rows", work, rows)
         out = out.view(len(out), rows, sum(map(len, self.programs.row)))
-        return out, flag_unless_finite(
-            out[..., 0].sum(1), status
-        ) if self.programs.form.measurements else status
+        measured = self.programs.shape.measurements
+        return out, flag_unless_finite(out[..., 0].sum(1), status) if measured else status
 
     def losses(self, work: Work) -> tuple[Tensor, Tensor]:
         out, status = self._run("loss", work)
@@ -198,6 +112,42 @@ class CompiledEngine(Engine):
     def gradient(self, work: Work, box: Box) -> Tensor:
         if self.programs.equations.jumps:
             return super().gradient(work, box)
+        if (
+            self.programs.equations.kinks
+        ):  # a step across one errs more in its gradient than its estimate says
+            work = work.tighter(max(work.settings.rtol / 100, GRADIENT_RTOL))
+        size = self.system.free.directions
+        carried = size / WIDTH if self._has_spare_lanes(work) else size
+        if size >= MANY and carried > REVERSE_COST and not self.system.declared.algebraic:
+            return self._in_reverse(work, box)
+        return self._from_sensitivities(work)
+
+    def _in_reverse(self, work: Work, box: Box) -> Tensor:
+        """On the CPU. Lanes that the explicit stepper cannot finish are left to ``_from_sensitivities``."""
+        with lock:
+            reverse = self.programs.reverse
+        theta, job = work.theta.cpu().numpy(), work.job.cpu().numpy().astype(np.float64)
+        # The error control takes the one sensitivity to be that for the first parameter.
+        first = np.abs(theta[:, :1])
+        tangents = (
+            self._reach(work, box).cpu().numpy() * arbitrary(len(box.width)) / np.where(first > 0, first, 1)
+        )
+        theta, schedule = np.hstack([theta, tangents]), work.schedule.on_cpu
+        cells = Cells(schedule, schedule.rows.numpy(), schedule.rows.shape[1], 0)
+
+        def sweep(lanes: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            parts = self.constants.cpu().numpy(), theta[lanes], job[lanes], schedule, work.settings
+            return reverse(*parts, cells, TAPE)[::2]
+
+        slopes, status = sweep(slice(None))
+        if (hard := status != 0).any():
+            if not hard.all():
+                slopes[~hard], status = sweep(~hard)
+                hard |= status.any()
+            slopes[hard] = self._from_sensitivities(work.take(torch.from_numpy(hard))).cpu().numpy()
+        return torch.from_numpy(slopes).to(work.theta.device)
+
+    def _from_sensitivities(self, work: Work) -> Tensor:
         if self._has_spare_lanes(work):
             _, slopes, status = self._dealt("gradient", work, 1, 1)
             return slopes[:, 0, :, 0].masked_fill(status[:, None] != 0, torch.nan)
@@ -220,7 +170,7 @@ class CompiledEngine(Engine):
         return Expansion(out[:, 0], out[:, 1 : 1 + size], curvature, status)
 
 
-@lru_cache(KEPT)
+@lru_cache(64)
 def _unpacking(size: int, device: torch.device) -> Tensor:
     """Where each entry of the symmetric matrix stands among a lane's sums."""
     axis = torch.arange(size, device=device)

@@ -31,6 +31,10 @@ class Work(NamedTuple):
     def take(self, lanes: slice | Tensor) -> Work:
         return self._replace(theta=self.theta[lanes], job=self.job[lanes])
 
+    def tighter(self, rtol: float) -> Work:
+        """With a tolerance no looser than this."""
+        return self._replace(settings=self.settings._replace(rtol=min(self.settings.rtol, rtol)))
+
     def longest(self) -> int:
         """The most rows that a lane has."""
         counts = self.schedule.counts
@@ -86,8 +90,7 @@ class Engine(ABC):
 
     def gradient(self, work: Work, box: Box) -> Tensor:
         """``[lanes, directions]``, NaN in a lane that fails. ``box`` has the limits of the free local entries."""
-        precise = work._replace(settings=work.settings._replace(rtol=min(work.settings.rtol, GRADIENT_RTOL)))
-        return self.expansion(precise, box).checked_gradient()
+        return self.expansion(work.tighter(GRADIENT_RTOL), box).checked_gradient()
 
     def expansion(self, work: Work, box: Box) -> Expansion:
         """The quadratic model of each lane's loss, here by central differences."""
@@ -99,12 +102,15 @@ class Engine(ABC):
         """The relative error by which neighbouring solutions differ."""
         return max(work.settings.rtol, 1e-10)
 
-    def _steps(self, work: Work, box: Box) -> Tensor:
-        """``[lanes, directions]`` steps for differences, which balance that noise against the third derivative."""
+    def _reach(self, work: Work, box: Box) -> Tensor:
+        """``[lanes, directions]``: a change that would be large for each entry."""
         centre = work.theta[:, : len(box.width)]
         least = torch.where(centre == 0, 1e-3, 1e-6) * torch.where(box.width > VAST, 1.0, box.width)
-        reach = torch.maximum(centre.abs(), torch.where(box.log, 0.0, least))
-        return 0.2 * self._noise(work) ** (1 / 3) * torch.minimum(reach, box.slope(centre))
+        return torch.minimum(torch.maximum(centre.abs(), torch.where(box.log, 0.0, least)), box.slope(centre))
+
+    def _steps(self, work: Work, box: Box) -> Tensor:
+        """Steps for differences, which balance that noise against the third derivative."""
+        return 0.2 * self._noise(work) ** (1 / 3) * self._reach(work, box)
 
     def _differences(self, work: Work, box: Box) -> Expansion:
         size = self.system.free.directions

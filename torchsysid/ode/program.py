@@ -26,7 +26,7 @@ from torchsysid.compiler.routine import Block, Place, Routine, stores
 from torchsysid.data.signals import input_values
 from torchsysid.ode.elimination import eliminate
 from torchsysid.ode.kernel.layout import Layout
-from torchsysid.ode.switches import has_level_switch, has_moving_jump, time_ahead
+from torchsysid.ode.switches import count_kinks, has_level_switch, has_moving_jump, time_ahead
 
 
 @dataclass(eq=False)
@@ -60,6 +60,10 @@ class Equations:
         """Whether sensitivities would be wrong."""
         return has_moving_jump(self.rates)
 
+    @cached_property
+    def kinks(self) -> int:
+        return count_kinks(self.rates)
+
 
 class Readout(NamedTuple):
     """What the kernel computes at each row, from the arrays of the equations and from ``row``.
@@ -83,6 +87,8 @@ class Program:
         directions: for how many of the first parameters sensitivities are carried.
         parts: among how many lanes those are dealt out. Each then has its number as one more parameter, and
             lane k carries the directions k, k + parts, ...
+        limited: always keep to the job's longest step.
+        persists: keep the lanes that turn out stiff.
     """
 
     equations: Equations
@@ -91,6 +97,8 @@ class Program:
     directions: int
     implicit: bool
     parts: int = 1
+    limited: bool = False
+    persists: bool = False
     compiled: dict[str, Any] = field(default_factory=dict)  # by the type of device
 
     @cached_property
@@ -107,8 +115,11 @@ class Program:
             implicit=self.implicit,
             algebraic=bool(equations.algebraic),
             breaks=equations.ahead is not const(math.inf),
-            timed=var("origin") in ordered(equations.rates) or has_level_switch(equations.rates),
+            timed=self.limited
+            or var("origin") in ordered(equations.rates)
+            or has_level_switch(equations.rates),
             sparse=self.implicit and equations.elimination is not None,
+            persists=self.persists,
         )
 
     def routines(self) -> list[Routine]:
@@ -132,13 +143,13 @@ class Program:
         at_stage = places | {"t": Place(m.t), "x": Place(m.y), "dx": Place(m.y + m.n, m.n)}
         at_base = places | {"t": Place(m.base_time), "x": Place(m.x), "dx": Place(m.x + m.n, m.n)}
 
-        start = self._with_sensitivities(equations.start, at_stage)
+        start = self.with_sensitivities(equations.start, at_stage)
         mass = Block(stores("mass", [ZERO if i in equations.algebraic else ONE for i in range(m.n)]))
         dosed = {i: total(amount for j, amount in equations.doses if j == i) for i, _ in equations.doses}
         routines = [
             start._replace(blocks=[*start.blocks, mass]),
-            self._with_sensitivities(equations.rates, at_stage),
-            self._with_sensitivities(self.readout.values, at_stage, m.out, self.readout.scales),
+            self.with_sensitivities(equations.rates, at_stage),
+            self.with_sensitivities(self.readout.values, at_stage, m.out, self.readout.scales),
             Routine(
                 [Block([("x", i, var("x", i) + var("gate") * amount) for i, amount in dosed.items()])],
                 at_base,
@@ -157,12 +168,12 @@ class Program:
             for variable, slope in row.items()
         ]
         products = [total(slope * var("along", columns[v]) for v, slope in row.items()) for row in slopes]
-        curvature = self._with_sensitivities(products if self.directions else [], places)
+        curvature = self.with_sensitivities(products if self.directions else [], places)
         routines = [Routine([Block(entries)], places), curvature._replace(blocks=curvature.blocks[1:])]
         at_caller = places | {"out": Place(0, moves=True)}
         return routines + [Routine([block], at_caller) for block in self.equations.elimination or ()]
 
-    def _with_sensitivities(
+    def with_sensitivities(
         self,
         values: Sequence[Node],
         places: dict[str, Place],

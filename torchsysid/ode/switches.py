@@ -85,3 +85,9 @@ def moving_steps(rates: Sequence[Node], parameters: set[str]) -> list[Node]:
     conditions = ordered(node.args[0] for node in names if node.op == "select")
     steps += [node for node in conditions if node.op in ("lt", "le")]
     return [node for node in steps if "x" in names[node] or ("t" in names[node] and parameters & names[node])]
+
+
+def count_kinks(rates: Sequence[Node]) -> int:
+    """How many operations switch at a level of the state. Sensitivities jump there."""
+    names = sources(rates)
+    return sum(node.op in ("lt", "le", "min", "max", "abs") and "x" in names[node] for node in names)

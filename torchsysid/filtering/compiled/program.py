@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torchsysid.compiler.draws import SAMPLED
 from torchsysid.compiler.graph import CONDITIONS, Node, apply, blend, equal, indicator, ordered, rewrite, var
 from torchsysid.compiler.routine import Block, Place, Routine
-from torchsysid.compiler.tracing import Lowered
+from torchsysid.compiler.trace import Lowered
 from torchsysid.filtering.compiled import samplers
 
 #: The numbers of the two routines that compute what all particles share. They are also levels of nodes.

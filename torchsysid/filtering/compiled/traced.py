@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from torchsysid.compiler.errors import Unsupported
-from torchsysid.compiler.tracing import Path, Trace, Tracer, lock
+from torchsysid.compiler.trace import Path, Trace
+from torchsysid.compiler.tracing import Tracer, lock
 from torchsysid.core.free import FreeParameters
 from torchsysid.filtering.compiled.program import GUIDED, Program
 from torchsysid.filtering.drawing import Drawing

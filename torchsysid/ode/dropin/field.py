@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Sequence
 from functools import cached_property, partial
 
 import numpy as np
 
-from torchsysid.compiler.derivatives import push_forward
 from torchsysid.compiler.errors import TooLarge, Unsupported
-from torchsysid.compiler.graph import ONE, TRUE, Node, blend, ordered, sources, substitute, var, variables
-from torchsysid.compiler.routine import Block, Place, Routine, stores
-from torchsysid.compiler.tracing import Trace
+from torchsysid.compiler.graph import (
+    ONE,
+    TRUE,
+    Node,
+    blend,
+    ordered,
+    sources,
+    substitute,
+    total,
+    var,
+    variables,
+)
+from torchsysid.compiler.trace import Trace
+from torchsysid.ode.adjoint.probe import Probe, arbitrary
+from torchsysid.ode.adjoint.reverse import Reverse
 from torchsysid.ode.dropin.member_lowering import MemberLowering
 from torchsysid.ode.dropin.members import Codebook, Coupled, Division, divisions
-from torchsysid.ode.kernel.layout import Layout
 from torchsysid.ode.program import Equations, Program, Readout
-from torchsysid.ode.switches import moving_steps
+from torchsysid.ode.switches import count_kinks, moving_steps
 
 #: The most parameters that the probe's direction includes. A network's weights would double its cost.
 PROBED = 64
@@ -58,9 +67,7 @@ class Field:
         nodes = sources(self.rates)
         self.timed = var("origin") in nodes
         self.work = sum(node.op != "var" for node in nodes)
-        self.kinks = sum(
-            node.op in ("lt", "le", "min", "max", "abs") and "x" in nodes[node] for node in nodes
-        )
+        self.kinks = count_kinks(self.rates)
         self.shared = [node for node in nodes if node.op == "var" and node.value[0] == "g"]
         #: Where the gradients for ``shared`` belong among the shared values.
         self.targets = np.array([self.places["g"] + node.value[1] for node in self.shared], dtype=np.int64)
@@ -81,7 +88,7 @@ class Field:
 
     def program(self, use: str, implicit: bool = False) -> Program:
         """The program that stores, at each row, the ``"states"``, their ``"slopes"``, or the states and their
-        ``"sensitivities"`` for ``p`` and ``shared``. The ``"probe"`` stores nothing."""
+        ``"sensitivities"`` for ``p`` and ``shared``."""
         if (use, implicit) not in self._programs:
             self._programs[use, implicit] = self._program(use, implicit)
         return self._programs[use, implicit]
@@ -93,11 +100,36 @@ class Field:
         elif use == "sensitivities":
             rates = substitute(rates, {node: var("p", width + k) for k, node in enumerate(self.shared)})
             width += len(self.shared)
-        equations = Equations(variables("p", 1 + self.n)[1:], rates, width)
-        if use == "probe":
-            return _Probed(equations, Readout([], True, 1), self.places, 1, False)
         directions = width if use == "sensitivities" else 0
-        return _Limited(equations, Readout(values, True, 1), self.places, directions, implicit)
+        # The job's longest step may be the user's max_step.
+        return Program(
+            self._equations(rates, width),
+            Readout(values, True, 1),
+            self.places,
+            directions,
+            implicit,
+            limited=True,
+        )
+
+    def _equations(self, rates: Sequence[Node], width: int) -> Equations:
+        return Equations(variables("p", 1 + self.n)[1:], rates, width)
+
+    @cached_property
+    def reverse(self) -> Reverse:
+        """For the gradient of the states times the cells of each row, for ``p`` after its 1, and for ``shared``."""
+        wanted = variables("p", self.width)[1:]
+        read = [node for node in ordered(self.rates) if node.op == "var" and node.value[0] in ("p", "g")]
+        varied = wanted[: self.n] + read * (len(read) <= PROBED)
+        tangents = {
+            node: (ONE + abs(node)) * k
+            for node, k in zip(varied, arbitrary(len(varied)).tolist(), strict=True)
+        }
+        equations, readout = self._equations(self.rates, self.width), Readout([], True, 1)
+        probe = Probe(
+            equations, readout, self.places, 1, False, limited=True, persists=True, tangents=tangents
+        )
+        loss = total(var("row", i) * var("x", i) for i in range(self.n))
+        return Reverse(probe, loss, self.n, wanted, self.shared, self.jumps)
 
 
 def field_of(trace: Trace, shapes: tuple[tuple[int, ...], ...], backwards: bool) -> Field:
@@ -110,37 +142,3 @@ def field_of(trace: Trace, shapes: tuple[tuple[int, ...], ...], backwards: bool)
             except (Coupled, TooLarge):
                 continue
     return Field(trace, whole, backwards, False)
-
-
-class _Limited(Program):
-    """Always keeps to the job's longest step, which may be the user's ``max_step``."""
-
-    @cached_property
-    def layout(self) -> Layout:
-        return super().layout._replace(timed=1)
-
-
-class _Probed(_Limited):
-    """Carries one sensitivity, along an arbitrary direction, for the error control alone.
-
-    A state at rest needs no steps, but its gradient does. Steps that resolve the probe resolve the gradient.
-    """
-
-    def _with_sensitivities(
-        self,
-        values: Sequence[Node],
-        places: dict[str, Place],
-        to: int | None = None,
-        scales: Sequence[Node] | None = None,
-    ) -> Routine:
-        read = [node for node in ordered(values) if node.op == "var"]
-        varied = [node for node in read if node.value[0] in ("p", "g")]
-        if len(varied) > PROBED and values is self.equations.rates:
-            varied = []
-        draw = random.Random(0)
-        tangents = {
-            node: (ONE + abs(node)) * (draw.choice((-1, 1)) * draw.uniform(0.3, 1)) for node in varied
-        }
-        tangents |= {node: var("dx", node.value[1]) for node in read if node.value[0] == "x"}
-        both = [*values, *push_forward(values, tangents)]
-        return Routine([Block(stores("out", both))], places | {"out": Place(to or 0, moves=to is None)})

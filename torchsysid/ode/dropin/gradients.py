@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.compiler.tracing import lock
+from torchsysid.ode.adjoint.reverse import Cells
 from torchsysid.ode.dropin.forward import Job, SolveError, check
 from torchsysid.ode.dropin.request import is_transformed
-from torchsysid.ode.dropin.reverse import sweep_back
 
 #: The most states and parameters for which a stiff member's gradient comes from implicit sensitivities.
 MAX_DIRECTIONS = 200
+#: A gradient jumps where the derivative has a kink, so it gets tighter tolerances, while that is cheap.
+KINK_DOUBT, FEW_KINKS = 10.0, 16
 
 
 def solve(job: Job, y0: Tensor) -> tuple[Tensor, np.ndarray]:
@@ -79,7 +82,7 @@ def _pull_back(job: Job, given: np.ndarray, stiff: np.ndarray) -> tuple[np.ndarr
     if can_be_implicit and len(stiff):
         hard[stiff] = True
     else:
-        lanes, shared, status = sweep_back(job, job.theta, given)
+        lanes, shared, status = _sweep_back(job, job.theta, given)
         if not status.any():
             return lanes, shared
         if not can_be_implicit and len(stiff):
@@ -97,7 +100,7 @@ def _pull_back(job: Job, given: np.ndarray, stiff: np.ndarray) -> tuple[np.ndarr
 
     lanes, shared = np.empty((field.count, field.width - 1)), np.zeros(len(field.shared))
     if not hard.all():
-        lanes[~hard], shared, status = sweep_back(job, job.theta[~hard], given[:, ~hard])
+        lanes[~hard], shared, status = _sweep_back(job, job.theta[~hard], given[:, ~hard])
         if status.any():
             hard[:], shared[:] = True, 0.0
     theta = np.hstack([job.theta[hard], np.tile(job.values[field.targets], (hard.sum(), 1))])
@@ -108,3 +111,19 @@ def _pull_back(job: Job, given: np.ndarray, stiff: np.ndarray) -> tuple[np.ndarr
     gradient = np.einsum("tmi,mtdi->md", given[1:, hard], rows[:, 1:, 2:])
     lanes[hard] = gradient[:, : field.width - 1]
     return lanes, shared + gradient[:, field.width - 1 :].sum(axis=0)
+
+
+def _sweep_back(job: Job, theta: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The gradient of ``sum(given * states)``, both ``[times, lanes, n]``, over all times but the first.
+
+    Returns its part for each lane's state and own values, its part for ``field.shared``, and the statuses.
+    It is garbage if any lane failed.
+    """
+    field, grid = job.field, job.grid
+    with lock:
+        reverse = field.reverse
+    if 0 < field.kinks <= FEW_KINKS and not field.jumps:
+        job = job.tighter(KINK_DOUBT)
+    cells = Cells(grid.later, np.ascontiguousarray(given, dtype=np.float64), len(theta) * field.n, field.n)
+    lanes = job.values, theta, np.zeros(len(theta)), grid.ends[field.timed]
+    return job.quickly(lambda job: reverse(*lanes, job.settings, cells))

@@ -14,7 +14,7 @@ from torchsysid.compiler.errors import Unsupported
 from torchsysid.compiler.graph import const, var
 from torchsysid.compiler.lowering import MOVES, Lowering, converted, operator_name, positions
 from torchsysid.compiler.tape import Entry, Lifted, View
-from torchsysid.compiler.tracing import Path
+from torchsysid.compiler.trace import Path
 from torchsysid.ode.dropin.members import Codebook, Codes, Coupled
 
 #: Copy -> which operand it copies.

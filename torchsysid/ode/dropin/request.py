@@ -32,6 +32,7 @@ class Grid(NamedTuple):
 
     schedules: tuple[Schedule, Schedule]
     ends: tuple[Schedule, Schedule]  # the same with the last row alone
+    later: Schedule  # without the first row
     backwards: bool
     length: int
 
@@ -112,7 +113,7 @@ def _grid(raw: bytes, dtype: torch.dtype, stops: bytes, max_step: float) -> Grid
     job = timed.jobs[0].tolist()
     untimed, timed = (_with(timed, LONGEST_STEP, min(job[limit], max_step)) for limit in (END, LONGEST_STEP))
     ends = _with(untimed, ROW, len(times) - 1), _with(timed, ROW, len(times) - 1)
-    return Grid((untimed, timed), ends, sign < 0, len(times))
+    return Grid((untimed, timed), ends, _with(timed, ROW, 1), sign < 0, len(times))
 
 
 def _with(schedule: Schedule, column: int, value: float) -> Schedule:

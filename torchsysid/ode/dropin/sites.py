@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from torchsysid.compiler.errors import TooLarge, Unsupported
 from torchsysid.compiler.recording import MAX_WORK
-from torchsysid.compiler.tracing import Trace, Tracer, lock
+from torchsysid.compiler.trace import Form, Trace
+from torchsysid.compiler.tracing import Tracer, lock
 from torchsysid.ode.dropin.field import Field, field_of
 from torchsysid.ode.dropin.members import divisions
 from torchsysid.ode.dropin.request import Request
@@ -89,12 +90,8 @@ class _Site:
         try:
             trace = tracer()
             if self._last is None or self._last[:2] != (trace, backwards):
-                self._last = (
-                    trace,
-                    backwards,
-                    _field(_Form(trace, self.shapes, backwards)),
-                    self._constants(trace),
-                )
+                field = _field(Form.of(trace), self.shapes, backwards)
+                self._last = trace, backwards, field, self._constants(trace)
             _, _, field, constants = self._last
             if field is None:
                 raise TooLarge("so large a model")
@@ -129,23 +126,10 @@ def _drop_examples(attributes: dict[str, Any], before: dict[str, Any]) -> None:
 _site = lru_cache(KEPT)(_Site)
 
 
-class _Form:
-    """A trace as a key. Traces that differ only in their constants are equal."""
-
-    def __init__(self, trace: Trace, shapes: Shapes, backwards: bool) -> None:
-        self.trace, self.key = trace, (trace.structure, shapes, backwards)
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Form) and self.key == other.key
-
-
 @lru_cache(KEPT)
-def _field(form: _Form) -> Field | None:
+def _field(form: Form, shapes: Shapes, backwards: bool) -> Field | None:
     """None if the graph is too large to build."""
     try:
-        return field_of(form.trace, *form.key[1:])
+        return field_of(form.trace, shapes, backwards)
     except TooLarge:
         return None

@@ -61,11 +61,11 @@ from torchsysid.ode.kernel.rosenbrock import rosenbrock_step
 
 #: Which stepper runs. Each target replaces it, and its compiler drops the other stepper.
 IMPLICIT = False
-#: Whether the explicit stepper notes its steps for a reverse sweep. It then keeps its stiff lanes.
+#: Whether the explicit stepper notes its steps for a reverse sweep. It leaves its last time in ``base_time``.
 RECORDS = False
-#: An entry of the tape: the time, the step (0 if rejected), the first and last time that the model may see.
-#: The state follows.
-TAPE_HEAD = 4
+#: An entry of the tape: the time, the step (0 if rejected), the first and last time that the model may see,
+#: and the segment. The state follows.
+TAPE_HEAD = 5
 #: The model is evaluated this far, relative to the time, inside the two switches that bound a step.
 MARGIN = 4e-15
 
@@ -171,11 +171,11 @@ def integrate(
             h = where(accepted & (step < wanted), larger(smaller(wanted, 4.0 * h), h), h)
             steps += where(cornered, smaller(0.01 * budget, 100.0), 1.0)
             if RECORDS:
-                _record(m, w, a, count, t, where(accepted, step, 0.0), t + margin, latest)
+                _record(m, w, a, count, t, where(accepted, step, 0.0), t + margin, latest, segment - 1.0)
             count += 1
             status = where(moving & (steps > budget), OUT_OF_STEPS, status)
             status = where(moving & cornered & negate(accepted), NOT_FINITE, status)
-            if not IMPLICIT and not RECORDS and count >= 16 and count % 4 == 0:
+            if not IMPLICIT and not m.persists and count >= 16 and count % 4 == 0:
                 # At a tight tolerance, a fast decay limits the step well before it threatens stability.
                 limit = smaller(600.0 * rough_power(spread(s.rtol, t), 0.4), 2.0)
                 strain = where(accepted, where(stiffness(m, w) > limit, strain + 1.0, 0.5 * strain), strain)
@@ -206,6 +206,8 @@ def integrate(
         t = where(accepted, t_new, t)
         fresh = alive & accepted & (t >= stop)
 
+    if RECORDS:
+        w[m.base_time] = t
     for i in range(m.sums):
         scatter(a.out, place + i, w[m.total + i], used)
     scatter(a.status, lane, where(regrown & negate(status == STIFF), status + REGROWN, status), used)
@@ -213,12 +215,21 @@ def integrate(
 
 
 def _record(
-    m: Layout, w: Workspace, a: Any, count: int, t: Lanes, step: Lanes, earliest: Lanes, latest: Lanes
+    m: Layout,
+    w: Workspace,
+    a: Any,
+    count: int,
+    t: Lanes,
+    step: Lanes,
+    earliest: Lanes,
+    latest: Lanes,
+    segment: Lanes,
 ) -> None:
     """Write entry ``count`` of ``a.tape``, if that is within its ``a.capacity``."""
     if count < a.capacity:
         at = count * (TAPE_HEAD + m.n)
         a.tape[at], a.tape[at + 1], a.tape[at + 2], a.tape[at + 3] = t, step, earliest, latest
+        a.tape[at + 4] = segment
         for i in range(m.n):
             a.tape[at + TAPE_HEAD + i] = w[m.x + i]
 

@@ -63,6 +63,7 @@ class Layout(NamedTuple):
     breaks: int
     timed: int  # whether steps are limited, because the derivative may hide a pulse
     sparse: int  # whether the model has FACTOR and SOLVE
+    persists: int  # whether the explicit stepper keeps the lanes that turn out stiff
     t: int
     base_time: int
     origin: int
@@ -103,6 +104,7 @@ class Layout(NamedTuple):
         breaks: bool,
         timed: bool,
         sparse: bool = False,
+        persists: bool = False,
     ) -> Layout:
         size, square = n * (1 + directions), n * n * implicit
         sums = 0 if store else 1 + directions + (directions * (directions + 1) // 2 if values > 1 else 0)
@@ -110,4 +112,6 @@ class Layout(NamedTuple):
         lengths += [(8 if implicit else 7) * size]
         lengths += [values * (1 + directions), sums, n, n, n + 1, square, square, square]
         sizes = (n, directions, size, parameters, segment_width, row_width, values, sums)
-        return cls(*sizes, int(algebraic), int(breaks), int(timed), int(sparse), 0, *accumulate(lengths))
+        return cls._make(
+            [*sizes, *map(int, (algebraic, breaks, timed, sparse, persists)), 0, *accumulate(lengths)]
+        )

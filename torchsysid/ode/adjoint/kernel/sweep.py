@@ -12,7 +12,9 @@ from torchsysid.compiler.lanes import (
     any_of,
     call,
     cancelled,
+    fetch,
     gather,
+    larger,
     scatter,
     smaller,
     spread,
@@ -20,28 +22,42 @@ from torchsysid.compiler.lanes import (
 )
 from torchsysid.compiler.native import WIDTH
 from torchsysid.ode.kernel.driver import TAPE_HEAD, integrate
-from torchsysid.ode.kernel.explicit import dense_weight, explicit_step
-from torchsysid.ode.kernel.layout import RATE, Layout, Settings
+from torchsysid.ode.kernel.explicit import dense_weight, explicit_step, interpolate
+from torchsysid.ode.kernel.layout import JOB_WIDTH, RATE, ROW, ROW_STOP, SEGMENT, Layout, Settings
 from torchsysid.ode.kernel.tableaus import TSIT_STAGES, TSIT_TIMES
 
-# The routines beside RATE. The two gradients put the state's part in ``error``, and add the parameters' part
+# The routines beside RATE. Those for a gradient put the state's part in ``error``, and add the parameters' part
 # to their sums in the lanes where ``gate`` is 1. The last three are the graphs of ``jumps``.
 PULL = 0  # the gradient of the derivative times the weights at ``at``
-FIND = 2  # the switches that were crossed between x at ``base_time`` and y -> held
-HELD = 3  # the derivative with the held switches as they were at x -> at
-JUMP = 4  # the gradient of the jumps, from f- in ``k``
+PULL_ROW = 2  # the gradient of the loss of ``row``
+PULL_START = 3  # the gradient of the first state times the weights at ``at``
+FIND = 4  # the switches that were crossed between x at ``base_time`` and y -> held
+HELD = 5  # the derivative with the held switches as they were at x -> at
+JUMP = 6  # the gradient of the jumps, from f- in ``k``
 
 
 class Sweep(NamedTuple):
     """Sizes, and offsets into the sweep's workspace beyond those of its ``Layout``."""
 
     switches: int
-    results: int  # the states and the lanes' own values
+    results: int  # the sums that each lane gives out
     weights: int  # for the derivative at each stage
     later: int  # the state at the start of the next step
     held: int
     change: int
-    adjoint: int  # followed by the sums for the lanes' own values, and then by those for the shared ones
+    adjoint: int
+    sums: int  # the results, and then those that all lanes share
+
+
+class Rows(NamedTuple):
+    """Each lane's rows from ``first`` on: their times, and the cells that their loss reads."""
+
+    first: Lanes
+    times: Array
+    time_stride: int
+    cells: Array
+    place: Lanes
+    cell_stride: int
 
 
 class Taped(NamedTuple):
@@ -81,20 +97,22 @@ def blocks(
     layout: Array,
     sweep: Array,
     model: Array,
-    settings: Array,
     count: int,
-    times: int,
+    by_row: int,
+    by_lane: int,
+    settings: Array,
     c: Array,
     theta: Array,
     job: Array,
-    jobs: Array,
-    rows: Array,
-    segments: Array,
-    given: Array,
+    cells: Array,
     out: Array,
     status: Array,
+    jobs: Array,
+    jobs_back: Array,
+    rows: Array,
+    segments: Array,
 ) -> None:
-    """Solve blocks of lanes in ``w`` and sweep back in ``v``. ``given`` is ``[times, count, n]``.
+    """Solve blocks of lanes in ``w``, and sweep back in ``v`` over the rows of ``jobs_back``.
 
     If the tape is too short, it stops and writes the length that it ``needed``.
     """
@@ -113,11 +131,20 @@ def blocks(
             needed[0] = steps
             return
         v[m.origin] = w[forward.origin]
-        for i in range(m.parameters):
+        for i in range(m.parameters + m.segment_width):
             v[m.p + i] = w[forward.p + i]
-        _sweep_back(m, r, model, v, c, a, steps, spread(times - 1, lane), given, lane * m.n, count * m.n)
+        for i in range(m.n):
+            v[m.x + i] = w[forward.x + i]
+        at = gather(job, lane) * JOB_WIDTH
+        table = Rows(gather(jobs_back, at + ROW), rows, forward.row_width, cells, lane * by_lane, by_row)
+        last = where(used, gather(jobs_back, at + ROW_STOP), 0.0) - 1.0
+        _sweep_back(m, r, model, v, c, a, steps, table, last, w[forward.base_time])
+
+        fetch(v, m.segment, m.segment_width, segments, gather(jobs, at + SEGMENT) * m.segment_width, used)
+        v[m.t], v[m.gate] = spread(0.0, lane), where(used, 1.0, 0.0)
+        call(model, PULL_START, v, c, r.adjoint)
         for i in range(r.results):
-            scatter(out, lane * r.results + i, v[r.adjoint + i], used)
+            scatter(out, lane * r.results + i, v[r.sums + i], used)
 
 
 def _sweep_back(
@@ -128,14 +155,15 @@ def _sweep_back(
     c: Array,
     a: Taped,
     steps: int,
+    rows: Rows,
     row: Lanes,
-    given: Array,
-    place: Lanes,
-    stride: int,
+    end: Lanes,
 ) -> None:
-    for i in range(r.results):
+    """From the last ``row``, and the state and the segment that ``v`` has for the time ``end``."""
+    for i in range(m.n + r.results):
         v[r.adjoint + i] = spread(0.0, row)
-    later_time, row_time = spread(-1.0, row), gather(a.rows, row)
+    row = _take_rows(m, r, model, v, c, rows, row, end, spread(1.0, row), row >= 0.0)
+    later_time = spread(-1.0, row)
     for entry in range(steps - 1, -1, -1):
         at = entry * (TAPE_HEAD + m.n)
         t, h, earliest, latest = a.tape[at], a.tape[at + 1], a.tape[at + 2], a.tape[at + 3]
@@ -144,6 +172,8 @@ def _sweep_back(
             continue
         for i in range(m.n):
             v[m.x + i] = a.tape[at + TAPE_HEAD + i]
+        if m.segment_width > 1:
+            fetch(v, m.segment, m.segment_width, a.segments, a.tape[at + 4] * m.segment_width, active)
         if r.switches:
             _cross(m, r, model, v, c, t, earliest, later_time, active)
             later_time = where(active, earliest, later_time)
@@ -157,19 +187,47 @@ def _sweep_back(
         for j in range(7):
             for i in range(m.n):
                 v[r.weights + j * m.n + i] = (h * TSIT_STAGES[6, j]) * v[r.adjoint + i]
+        before = row
+        row = _take_rows(m, r, model, v, c, rows, row, t, h, active)
         v[m.gate] = where(active, 1.0, 0.0)
-        due = active & (row > 0.0) & (row_time >= t)
-        interpolated = any_of(due)
-        while any_of(due):
-            _inject(m, r, v, given, row * stride + place, h, where(due, (row_time - t) / h, 0.0), due)
-            row = where(due, row - 1.0, row)
-            row_time = gather(a.rows, row)
-            due &= (row > 0.0) & (row_time >= t)
         # Only an interpolated row reads the last stage.
-        for stage in range(6 if interpolated else 5, -1, -1):
+        for stage in range(6 if any_of(row < before) else 5, -1, -1):
             _pull_stage(
                 m, r, model, v, c, smaller(earliest + TSIT_TIMES[stage] * h, latest), h, stage, active
             )
+
+
+def _take_rows(
+    m: Layout,
+    r: Sweep,
+    model: Any,
+    v: Workspace,
+    c: Array,
+    rows: Rows,
+    row: Lanes,
+    t: Lanes,
+    h: Lanes,
+    due: Mask,
+) -> Lanes:
+    """Take in the gradients of the rows that were interpolated in the step from ``t``. Returns the row before."""
+    while True:
+        time = gather(rows.times, larger(row, 0.0) * rows.time_stride)
+        due &= (row >= rows.first) & (time >= t)
+        if not any_of(due):
+            return row
+        fraction = where(due, (time - t) / h, 0.0)
+        interpolate(m, v, h, fraction)
+        fetch(v, m.row, m.row_width, rows.cells, row * rows.cell_stride + rows.place, due)
+        v[m.gate] = where(due, 1.0, 0.0)
+        call(model, PULL_ROW, v, c, 0)
+        for i in range(m.n):
+            v[m.error + i] = where(due, v[m.error + i], 0.0)
+            v[r.adjoint + i] += v[m.error + i]
+        for j in range(7):
+            weight = h * dense_weight(j, fraction)
+            for i in range(m.n):
+                v[r.weights + j * m.n + i] += weight * v[m.error + i]
+        row = where(due, row - 1.0, row)
 
 
 def _cross(
@@ -212,19 +270,6 @@ def _cross(
     call(model, JUMP, v, c, 0)
     for i in range(m.n):
         v[r.adjoint + i] += where(inner, v[m.error + i], 0.0)
-
-
-def _inject(
-    m: Layout, r: Sweep, v: Workspace, given: Array, place: Lanes, h: Lanes, fraction: Lanes, due: Mask
-) -> None:
-    """Take in the gradient for a row that was interpolated at this fraction of the step."""
-    for i in range(m.n):
-        v[m.error + i] = where(due, gather(given, place + i), 0.0)
-        v[r.adjoint + i] += v[m.error + i]
-    for j in range(7):
-        weight = h * dense_weight(j, fraction)
-        for i in range(m.n):
-            v[r.weights + j * m.n + i] += weight * v[m.error + i]
 
 
 def _pull_stage(
