@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import tempfile
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 
 import numba
 import numpy as np
-import pandas as pd
 import torch
 from scipy.integrate import odeint
 from scipy.optimize import least_squares
@@ -224,17 +221,6 @@ def local_fit(case, experiments=1):
     return Row(work, "SciPy `least_squares`, Numba", *side_by_side(ours, theirs, rounds=2), 2, note)
 
 
-def reading(rows):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "table.csv"
-        values = np.random.default_rng(0).random((rows, 3))
-        pd.DataFrame(values, columns=list("uxy")).assign(t=np.arange(rows) / 8).to_csv(
-            path, index=False, float_format="%.9g"
-        )
-        seconds = side_by_side(lambda: sysid.read_csv(path).column("y"), lambda: pd.read_csv(path), rounds=2)
-    return Row(f"`read_csv`: {rows:,} rows", "pandas, which checks nothing", *seconds, 2)
-
-
 def importing():
     codes = ("import torchsysid", "import diffrax, optimistix", "import torchdiffeq")
     ours, *theirs = side_by_side(*(partial(fresh_process, code) for code in codes))
@@ -253,7 +239,6 @@ def rows() -> Iterator[Row]:
     yield from map(gradient, (ONE, LONG, chain(10), chain(100), ring(100), HYBRID))
     yield from map(local_fit, (ONE, LONG, chain(10), chain(100), ring(100)))
     yield local_fit(ONE, 1000)
-    yield from map(reading, (100, 10**6))
     yield importing()
 
 

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -184,3 +185,18 @@ def test_global_state_is_left_alone():
         [sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True
     )
     assert run.stdout.strip() == "[]", run.stderr
+
+
+def test_a_simulated_model_is_freed_and_never_stale():
+    model = ode(lambda k, t, x: -k * x, [1.0])
+    for rate in (1.0, 2.0):
+        model.k.data.fill_(rate)
+        assert sysid.simulate(model, [1.0])["x"][0] == pytest.approx(math.exp(-rate))
+    model.k = sysid.Parameter([3.0])
+    assert sysid.simulate(model, [1.0])["x"][0] == pytest.approx(math.exp(-3))
+    model.forward, model.states = lambda t, x: model.k, ("v",)
+    assert sysid.simulate(model, [1.0])["v"][0] == pytest.approx(4)
+    del model.forward
+    alive, model = weakref.ref(model), None
+    gc.collect()
+    assert alive() is None

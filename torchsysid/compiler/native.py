@@ -85,16 +85,20 @@ def load_kernel(
         return _machine().emit_object(module)  # type: ignore[no-any-return]
 
     with lock:
-        engine = _load(
-            cached(
-                f"{kernel.__module__} {kernel.__name__} {variant} {width} {sources_hash(kernel.__module__)}",
-                build,
-            )
-        )
+        engine = _load(cached(_recipe(kernel, variant, width), build))
         signature = ctypes.CFUNCTYPE(None, *(_C_TYPES.get(kind, ctypes.c_void_p) for kind in kinds))
         function = signature(engine.get_function_address("kernel"))
     function.engine = engine  # type: ignore[attr-defined]
     return function
+
+
+def is_on_disk(kernel: Callable[..., None], variant: str, width: int) -> bool:
+    """Whether ``load_kernel`` is likely to need no compile."""
+    return os.path.exists(_entry(_recipe(kernel, variant, width)))
+
+
+def _recipe(kernel: Callable[..., None], variant: str, width: int) -> str:
+    return f"{kernel.__module__} {kernel.__name__} {variant} {width} {sources_hash(kernel.__module__)}"
 
 
 def workspace(entries: int, width: int = WIDTH) -> np.ndarray:
@@ -155,8 +159,7 @@ def sources_hash(module: str) -> str:
 
 def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
     """What ``build`` makes, from the disk if it was made before. ``recipe`` must tell all that shapes it."""
-    name = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_host()} {recipe}".encode())
-    path = cache_folder() / f"{name.hexdigest()[:40]}.bin"
+    path = _entry(recipe)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
@@ -172,6 +175,11 @@ def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
         if path.name.startswith("0"):  # one write in sixteen
             _prune(path.parent)
     return code
+
+
+def _entry(recipe: str) -> Path:
+    name = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_host()} {recipe}".encode())
+    return cache_folder() / f"{name.hexdigest()[:40]}.bin"
 
 
 def _prune(folder: Path) -> None:

@@ -17,8 +17,10 @@ from torchsysid.data.table import Data
 from torchsysid.estimation import support
 from torchsysid.estimation.objective import Batch, Objective, shuffled
 from torchsysid.models.base import Model
-from torchsysid.models.ode import ODE, Declaration
-from torchsysid.ode.solver import MAX_STEPS, RTOL, Solver, settings_for
+from torchsysid.models.ode import ODE
+from torchsysid.ode.solver import MAX_STEPS, RTOL, Solver, settings_for, signature
+from torchsysid.ode.system import System
+from torchsysid.ode.tracers import Tracers
 
 if TYPE_CHECKING:
     from torchsysid.filtering.likelihood import FilterLikelihood
@@ -87,20 +89,18 @@ class Problem:
 
     def _current(self) -> Any:
         """The free parameters and the solver or filter, made again if the model's declarations changed."""
-        is_ode = isinstance(self.model, ODE)
-        signature = (FreeParameters.signature(self.model), is_ode and Declaration.signature(self.model))
-        if signature != self._signature:
+        now = signature(self.model)
+        if now != self._signature:
             free = FreeParameters(self.model, self.data.experiments)
-            if is_ode:
-                backend: Any = Solver(
-                    self.model, self.data, free, self._wanted, self._settings, measured=True
-                )
+            if isinstance(self.model, ODE):
+                tracers = Tracers(System(self.model, free, bool(self.data.sd)), measured=True)
+                backend: Any = Solver(tracers, self.data, self._wanted, self._settings)
             else:
                 from torchsysid.filtering.likelihood import FilterLikelihood
 
                 options: Any = {"engine": self._wanted, "particles": self._particles, "seed": self.seed}
                 backend = FilterLikelihood(self.model, self.data, free, **options)
-            self._built, self._signature = (free, backend), signature
+            self._built, self._signature = (free, backend), now
         return self._built
 
     @property

@@ -69,7 +69,7 @@ class Declaration(NamedTuple):
 
     @classmethod
     def of(cls, model: ODE) -> Declaration:
-        kind, states = type(model).__name__, names_of(model, "states")
+        kind, states = model.__class__.__name__, names_of(model, "states")
         if not states:
             raise ValueError(f"{kind} must name the entries of its state, as in states = ('x', 'v')")
         if not hasattr(model, "initial") or model.forward.__name__ == "_forward_unimplemented":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchsysid.compiler.native import WIDTH
 from torchsysid.compiler.trace import Form, Trace
-from torchsysid.compiler.tracing import Tracer, lock
+from torchsysid.compiler.tracing import lock
 from torchsysid.core.box import Box
 from torchsysid.ode.adjoint.probe import arbitrary
 from torchsysid.ode.adjoint.reverse import Cells
@@ -26,38 +26,6 @@ MANY = 12
 REVERSE_COST = 4
 #: The most bytes for the tape of a reverse sweep.
 TAPE = 2**28
-
-
-class Tracers:
-    """Traces a system for measured rows, or for rows that only ask for its outputs."""
-
-    def __init__(self, system: System, local: Tensor, measured: bool) -> None:
-        def ones(*shape: int) -> Tensor:
-            return torch.ones(shape, dtype=torch.float64, device="cpu")
-
-        self.system, self.measured = system, measured
-        state = {"t": ones(), "x": ones(system.n), "u": ones(len(system.degrees))}
-        row = state | {"y": ones(system.m), "weight": ones(system.m)} if measured else state
-        calls = [
-            (system.initial, {"u": state["u"]}),
-            (system.rate, state),
-            (system.terms if measured else system.outputs, row),
-        ]
-        self._tracers = [Tracer(*call, local.cpu(), system.free.stand_ins, system.model) for call in calls]  # type: ignore[arg-type]
-        self._traces: list[Trace] = []
-        self._engine: CompiledEngine | None = None
-
-    def engine(self) -> CompiledEngine:
-        """The engine for the model as it is now. May raise ``Unsupported``."""
-        with lock:
-            # Without an observe method, a row's function is our own and cannot change.
-            settled = self._traces[2:] if self.system.declared.observed is not None else []
-            traces = [tracer() for tracer in self._tracers[: 3 - len(settled)]] + settled
-            if self._engine is None or traces != self._traces:
-                self.system.check_state("initial", traces[0].shapes[0])
-                self.system.check_state("forward", traces[1].shapes[0])
-                self._engine, self._traces = CompiledEngine(self.system, traces, self.measured), traces
-            return self._engine
 
 
 class CompiledEngine(Engine):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchsysid.compiler import threads
 from torchsysid.compiler.lanes import Array, Lanes, Workspace, smaller
-from torchsysid.compiler.native import WIDTH, Routines, load_kernel, workspace
+from torchsysid.compiler.native import WIDTH, Routines, is_on_disk, load_kernel, workspace
 from torchsysid.compiler.tracing import lock
 from torchsysid.ode.kernel.driver import Tables, integrate
 from torchsysid.ode.kernel.layout import Layout, Settings
@@ -21,6 +21,8 @@ from torchsysid.ode.schedule import Schedule
 #: A small model's step is one long chain of dependent operations. Several vectors side by side fill its gaps,
 #: as long as the workspace fits the first-level cache.
 WIDE, LONGEST_WIDE = 4 * WIDTH, 120
+#: That stepper takes seconds to compile, which a call of fewer lanes does not ask for.
+WORTH_WIDE = 2048
 #: Fewer lanes than this are solved sooner on the CPU, and need no CUDA kernel to be compiled.
 FEWEST_ON_CUDA = 2048
 #: The driver sets aside a workspace for every thread that the card can hold, so longer ones stay on the CPU.
@@ -68,7 +70,8 @@ def _launch_on_cpu(
     program: Program, constants: Tensor, tensors: tuple[Tensor, ...], settings: Settings, stops: int
 ) -> None:
     m, (count, width) = program.layout, tensors[-2].shape
-    lanes = WIDE if count >= 8 * WIDE and m.length <= LONGEST_WIDE and not program.implicit else WIDTH
+    suits = count >= 8 * WIDE and m.length <= LONGEST_WIDE and not program.implicit
+    lanes = WIDE if suits and (count >= WORTH_WIDE or _has_wide()) else WIDTH
     if f"cpu {lanes}" not in program.compiled:
         with lock:
             made = Routines(program.routines(), lanes), array.array("q", m), _kernel(program.implicit, lanes)
@@ -127,4 +130,10 @@ def _kernel(implicit: bool, lanes: int) -> Any:
         return {"IMPLICIT": implicit, "read_layout": reader(Layout), "read_settings": reader(Settings)}
 
     kinds = "int int ints lanes int ints floats ints floats " + "floats " * 7 + "int"
+    _has_wide.cache_clear()
     return load_kernel(_blocks, kinds, words, f"implicit={implicit}", lanes)
+
+
+@cache
+def _has_wide() -> bool:
+    return is_on_disk(_blocks, "implicit=False", WIDE)

@@ -12,7 +12,16 @@ from torch import Tensor
 from torchsysid.data.signals import segments as cut_into_segments
 from torchsysid.data.table import Data
 from torchsysid.models.ode import Declaration
-from torchsysid.ode.kernel.layout import ROW, ROW_STOP, SEGMENT, SEGMENT_STOP
+from torchsysid.ode.kernel.layout import (
+    END,
+    JOB_WIDTH,
+    LONGEST_STEP,
+    ORIGIN,
+    ROW,
+    ROW_STOP,
+    SEGMENT,
+    SEGMENT_STOP,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,41 +46,40 @@ class Schedule:
     @classmethod
     def of(cls, declared: Declaration, data: Data, device: torch.device, measured: bool) -> Schedule:
         """One job for each experiment: its rows that hold a measurement, or all of them without their values."""
-        times, experiment = (
-            data.times[data.order],
-            np.repeat(np.arange(len(data.offsets) - 1), np.diff(data.offsets)),
-        )
-        origins = _origins(declared.t0, times[data.offsets[:-1]], data)
-        columns, keep = [times - origins[experiment], times], np.ones(len(times), dtype=bool)
+        origins = _origins(declared.t0, data.times[data.order[data.offsets[:-1]]], data)
+        source, offsets, m = data.order, data.offsets, len(declared.outputs) * measured
         if measured:
             data.check_distinct(declared.outputs)
-            y = np.column_stack([data.column(name) for name in declared.outputs])[data.order]
+            y = np.array([data.column(name) for name in declared.outputs])
             present = ~np.isnan(y)
-            weights = np.where(
-                present, 1 / np.where(present, data.deviations(declared.outputs)[data.order], 1), 0
-            )
-            columns += [np.where(present, y, 0), weights]
-            keep = present.any(axis=1)
-            if not keep.any():
+            if not (keep := present.any(axis=0)).all():
+                kept = np.flatnonzero(keep[source])
+                source, offsets = source[kept], np.searchsorted(kept, offsets)
+            if not len(source):
                 raise ValueError(
                     f"the data hold no measurement: {list(declared.outputs)} are empty in every row"
                 )
-        early = keep & (columns[0] < 0)
-        if early.any():
+        picked = slice(None) if len(source) == len(data) and _rises(source) else source
+        rows = np.empty((len(source) + 1, 2 + 2 * m))
+        times = rows[:-1, 1] = data.times[picked]
+        np.subtract(times, _each(origins, offsets), out=rows[:-1, 0])
+        if measured:
+            weights = (
+                present / np.where(present, data.deviations(declared.outputs).T, 1) if data.sd else present
+            )
+            rows[:-1, 2 : 2 + m], rows[:-1, 2 + m :] = np.where(present, y, 0).T[picked], weights.T[picked]
+        rows[-1] = rows[-2]
+        if (early := rows[offsets[:-1], 0] < 0).any():
             raise ValueError(
-                f"the data have a row at time {times[early][0]:g}, before the model starts at t0 = {declared.t0:g}. "
-                "Set an earlier t0, or t0 = 'first', or drop the row"
+                f"the data have a row at time {rows[offsets[early.argmax()], 1]:g}, before the model starts at "
+                f"t0 = {declared.t0:g}. Set an earlier t0, or t0 = 'first', or drop the row"
             )
         cut = cut_into_segments(
             data, declared.inputs, declared.interpolate, tuple(declared.impulses), origins
         )
-        pieces = cut.table.copy()
-        pieces[:, 0] -= np.repeat(origins, np.diff(cut.offsets))
-        offsets = np.searchsorted(experiment[keep], np.arange(len(origins) + 1))
-        schedule = cls.from_tables(
-            np.column_stack(columns)[keep], offsets, pieces, cut.offsets, origins, device
-        )
-        return replace(schedule, source=data.order[keep])
+        pieces = with_spare(cut.table)
+        pieces[:-1, 0] -= _each(origins, cut.offsets)
+        return cls.from_tables(rows, offsets, pieces, cut.offsets, origins, source, device)
 
     @classmethod
     def from_tables(
@@ -81,37 +89,31 @@ class Schedule:
         segments: np.ndarray,
         segment_offsets: np.ndarray,
         origins: np.ndarray,
+        source: np.ndarray,
         device: torch.device,
     ) -> Schedule:
-        """Job j gets ``rows[row_offsets[j]:row_offsets[j + 1]]``, and likewise its segments."""
-        counts = np.diff(row_offsets)
-        ends = np.where(counts > 0, rows[row_offsets[1:] - 1, 0], 0)
-        # A model that reads the time may hide a smooth pulse, which a long step would pass unseen.
-        longest = ends / np.clip(counts / 2, 20, 500)
-        jobs = np.column_stack(
-            [
-                row_offsets[:-1],
-                row_offsets[1:],
-                segment_offsets[:-1],
-                segment_offsets[1:],
-                origins,
-                ends,
-                longest,
-            ]
+        """Job j gets ``rows[row_offsets[j]:row_offsets[j + 1]]``, and likewise its segments. Both end in a spare."""
+        jobs = np.empty((len(origins), JOB_WIDTH))
+        jobs[:, ROW], jobs[:, ROW_STOP] = row_offsets[:-1], row_offsets[1:]
+        jobs[:, SEGMENT], jobs[:, SEGMENT_STOP] = segment_offsets[:-1], segment_offsets[1:]
+        counts = row_offsets[1:] - row_offsets[:-1]
+        jobs[:, ORIGIN], jobs[:, END] = origins, rows[row_offsets[1:] - 1, 0] * (counts > 0)
+        # A model that reads the time may hide a pulse, which a long step would pass unseen.
+        jobs[:, LONGEST_STEP] = jobs[:, END] / np.maximum(20, np.minimum(counts / 2, 500))
+        a, b, c, d = (
+            torch.from_numpy(table).to(device) for table in (jobs, rows, segments, np.arange(len(jobs)))
         )
-        tables = (
-            jobs,
-            np.concatenate([rows, rows[-1:]]),
-            np.concatenate([segments, segments[-1:]]),
-            np.arange(len(jobs)),
-        )
-        a, b, c, d = (torch.from_numpy(table).to(device) for table in tables)
-        return cls(a, b, c, d, np.arange(len(rows)))
+        return cls(a, b, c, d, source)
+
+    @property
+    def in_order(self) -> bool:
+        """Whether the rows stand as they do in the data."""
+        return _rises(self.source)
 
     @cached_property
     def spans(self) -> np.ndarray:
         """``[jobs, 4]`` integers: the first four columns of ``jobs``."""
-        return self.jobs[:, :4].cpu().numpy().astype(np.int64)
+        return self.jobs.cpu().numpy()[:, :4].astype(np.int64)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -161,6 +163,20 @@ class Schedule:
         """The position of the segment that holds each of these times of a job."""
         first, stop = self.spans[job, SEGMENT], self.spans[job, SEGMENT_STOP]
         return first + np.searchsorted(self.segments[first:stop, 0].cpu().numpy(), times, side="right") - 1
+
+
+def with_spare(table: np.ndarray) -> np.ndarray:
+    """A copy with its last row twice."""
+    return np.concatenate([table, table[-1:]])
+
+
+def _rises(positions: np.ndarray) -> bool:
+    return bool((positions[1:] > positions[:-1]).all())
+
+
+def _each(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Each job's value for each of its entries, or something that broadcasts to that."""
+    return values if len(values) == 1 else np.repeat(values, np.diff(offsets))
 
 
 def _origins(t0: float | str | None, firsts: np.ndarray, data: Data) -> np.ndarray:

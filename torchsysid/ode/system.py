@@ -63,7 +63,7 @@ class System:
         """Raise unless ``initial`` or ``forward`` returned one entry for each state."""
         if [size for size in shape if size != 1] != [self.n][: self.n - 1]:
             raise ValueError(
-                f"{type(self.model).__name__}.{method} returned shape {list(shape)}, but the model has {self.n} "
+                f"{self.model.__class__.__name__}.{method} returned shape {list(shape)}, but the model has {self.n} "
                 f"states {self.declared.states}. Return one entry for each, as with torch.stack([...])"
             )
 
@@ -71,12 +71,12 @@ class System:
         result = function(*args) if self.declared.inputs else function(*args[:-1])
         if result is None:
             raise TypeError(
-                f"{type(self.model).__name__}.{name} returned None. Is its return statement missing?"
+                f"{self.model.__class__.__name__}.{name} returned None. Is its return statement missing?"
             )
         if isinstance(result, Mapping):
             order = "outputs" if name == "observe" else "states"
             raise TypeError(
-                f"{type(self.model).__name__}.{name} returned a dict. Return a list or a tensor in the order "
+                f"{self.model.__class__.__name__}.{name} returned a dict. Return a list or a tensor in the order "
                 f"of {order}, {getattr(self.declared, order)}"
             )
         return result
@@ -90,7 +90,7 @@ class System:
     def _flat(self, seen: Tensor) -> Tensor:
         if seen.numel() != self.m:
             raise ValueError(
-                f"{type(self.model).__name__}.observe returned shape {list(seen.shape)}, but the model has "
+                f"{self.model.__class__.__name__}.observe returned shape {list(seen.shape)}, but the model has "
                 f"{self.m} outputs {self.declared.outputs}. Return one entry for each name in outputs"
             )
         return seen.reshape(-1)

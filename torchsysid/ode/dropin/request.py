@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 
+from torchsysid.core.calling import CPU
 from torchsysid.ode.kernel.layout import END, LONGEST_STEP, ROW, Settings
-from torchsysid.ode.schedule import Schedule
+from torchsysid.ode.schedule import Schedule, with_spare
 
 #: The methods that promise a tolerance and no particular steps.
 ADAPTIVE = (None, "dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
@@ -106,10 +107,9 @@ def _grid(raw: bytes, dtype: torch.dtype, stops: bytes, max_step: float) -> Grid
         return None
     elapsed, knots = sign * (times - times[0]), sign * (np.frombuffer(stops) - times[0])
     starts = np.unique(np.append(knots[(knots > 0) & (knots < elapsed[-1])], 0.0))
-    spans = np.array([0, len(elapsed)]), np.array([0, len(starts)])
-    timed = Schedule.from_tables(
-        elapsed[:, None], spans[0], starts[:, None], spans[1], times[:1], torch.device("cpu")
-    )
+    rows = with_spare(elapsed[:, None]), np.array([0, len(elapsed)])
+    segments = with_spare(starts[:, None]), np.array([0, len(starts)])
+    timed = Schedule.from_tables(*rows, *segments, times[:1], np.arange(len(times)), CPU)
     job = timed.jobs[0].tolist()
     untimed, timed = (_with(timed, LONGEST_STEP, min(job[limit], max_step)) for limit in (END, LONGEST_STEP))
     ends = _with(untimed, ROW, len(times) - 1), _with(timed, ROW, len(times) - 1)
