@@ -60,8 +60,8 @@ class Data:
             self._time = self._find_time(str(time))
         if experiment is not None or self.has("experiment"):
             self._experiment = self._find("experiment" if experiment is None else str(experiment))
-        labels: list[Hashable]
-        codes, labels = (None, [0]) if self._experiment is None else sheet.labels(self._experiment)
+        unlabelled: tuple[None, list[Hashable]] = None, [0]
+        codes, labels = unlabelled if self._experiment is None else sheet.labels(self._experiment)
         times = None
         if self._time is not None:
             times, dates = parse_times(

@@ -66,6 +66,8 @@ def agreeing(surface: Surface, losses: np.ndarray) -> np.ndarray:
     """Which of the losses are as good as the best, for all that a rough fit can tell."""
     count, energy = (part[surface.jobs].sum() for part in surface.sizes)
     best = losses.min()
+    if best == math.inf:
+        return np.zeros(len(losses), dtype=bool)
     slack = (
         AGREEMENT * count
         if surface.likelihood
@@ -212,7 +214,10 @@ class Attempt:
                 longer = sample.on_part(schedule=schedule.beginning(min(1.0, share * ratio)))
                 if share * (ratio - 1) * rows < 8 or ratio == 1.2:
                     break
-                extra, added = longer.losses(ends.points[:1])[0] - ends.losses[0], known * (ratio - 1)
+                extra, added = (
+                    float(longer.losses(ends.points[:1])[0]) - float(ends.losses[0]),
+                    known * (ratio - 1),
+                )
                 if extra / added < (
                     ends.losses[0] / known + 3 if sample.likelihood else 6 * ends.losses[0] / known
                 ):

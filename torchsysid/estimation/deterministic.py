@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from torchsysid.estimation.attempt import Attempt, agreeing
+from torchsysid.estimation.hardening import harden, is_blocked, softened
 from torchsysid.estimation.marquardt import Descent, descend
 from torchsysid.estimation.monitor import Finding, Monitor
 from torchsysid.estimation.objective import Objective
@@ -14,6 +15,10 @@ from torchsysid.estimation.quasi_newton import fit_large, is_large
 from torchsysid.estimation.surface import Surface
 
 MAX_ATTEMPTS = 8
+BLOCKED = (
+    "the fit stopped beside values at which the model fails or a measurement is impossible, and better ones may "
+    "lie along that edge. Give the distribution some tails, or try method='random_search'"
+)
 
 
 def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: int | None) -> Finding:
@@ -30,6 +35,8 @@ def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: 
             break
         spent = monitor.evaluations
     ends = Descent.joined(attempts)
+    if surface.edged:
+        return _finish_on_edges(surface, ends.best(1 if len(own) > 1 else 4).points)
     if not np.isfinite(ends.losses).any():
         return _finish(surface, own[None])
     agreed = agreeing(surface, ends.losses)
@@ -56,7 +63,10 @@ def _attempt(
     number: int,
 ) -> Descent:
     """It may run on a worker, or be read from a checkpoint."""
-    return Attempt(Surface(objective, monitor, complete=True), own, seed, number, batch_size, budget).run()
+    surface = Surface(objective, monitor, complete=True)
+    if surface.edged:
+        surface = Surface(softened(objective), monitor, sample=True)
+    return Attempt(surface, own, seed, number, batch_size, budget).run()
 
 
 def _settled(surface: Surface, attempts: list[Descent]) -> bool:
@@ -74,11 +84,22 @@ def fit_locally(objective: Objective, monitor: Monitor) -> Finding:
     if is_large(objective):
         return fit_large(objective, monitor, None)
     surface = Surface(objective, monitor, complete=True)
-    return _finish(surface, surface.point_of(objective.free.values()[None]))
+    finish = _finish_on_edges if surface.edged else _finish
+    return finish(surface, surface.point_of(objective.free.values()[None]))
 
 
 def _finish(surface: Surface, starts: np.ndarray, damping: float = 1e-2) -> Finding:
     end = descend(surface, starts, race=True, damping=damping).best(1)
+    if surface.likelihood and end.converged[0] and is_blocked(surface, end.points[0]):
+        return _finding(surface, end)._replace(converged=False, message=BLOCKED)
+    return _finding(surface, end)
+
+
+def _finish_on_edges(surface: Surface, starts: np.ndarray) -> Finding:
+    return _finding(surface, harden(surface, starts).best(1))
+
+
+def _finding(surface: Surface, end: Descent) -> Finding:
     message = "no step can lower the loss further" if end.converged[0] else "the local fit ran out of steps"
     return Finding(
         surface.whole_of(end.points)[0], bool(end.converged[0]), message, (float(end.losses[0]),), 1

@@ -74,6 +74,8 @@ def _minimise(
         bounds=optimize.Bounds(coordinates(box.lower), coordinates(box.upper)),
         options={"maxiter": iterations, "maxcor": 30, "ftol": 1e-3 * objective.settings.rtol, "gtol": 0},
     )
+    if objective.engine.system.edged:
+        return Finding(best, False, "L-BFGS cannot follow the edge of a distribution. Give it some tails")
     converged = end.status != 1
     return Finding(
         best, converged, "no step can lower the loss further" if converged else "L-BFGS ran out of steps"

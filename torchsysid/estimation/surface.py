@@ -54,6 +54,15 @@ class Surface:
     def likelihood(self) -> bool:
         return self.objective.engine.system.likelihood
 
+    @property
+    def edged(self) -> bool:
+        """Whether it is a likelihood whose support moves with the parameters."""
+        return self.objective.engine.system.edged
+
+    def summed(self, values: np.ndarray) -> np.ndarray:
+        """``[J, D]`` with each shared entry summed over the jobs."""
+        return np.where(self.objective.free.own, values, values.sum(axis=0))
+
     def on_part(self, **changes: object) -> Surface:
         """With other ``jobs`` or another ``schedule``."""
         return Surface(self.objective.changed(**changes), self.monitor)

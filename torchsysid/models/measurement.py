@@ -15,6 +15,13 @@ from torch.distributions import Distribution
 
 from torchsysid.models.laws import SideBySide, entrywise
 
+#: The information on the location and on the scale, where the scale is 1.
+_LOCATION_AND_SCALE: dict[Any, tuple[float, float]] = {
+    dist.Normal: (1, 2),
+    dist.Laplace: (1, 1),
+    dist.Cauchy: (0.5, 0.5),
+}
+
 
 class NoCentre(TypeError):
     """A distribution can be fitted, but has no mean or median to predict."""
@@ -25,6 +32,17 @@ def has_marginals(law: Distribution) -> bool:
     return type(law).log_prob in (dist.MultivariateNormal.log_prob, dist.LowRankMultivariateNormal.log_prob)
 
 
+def check_entries(law: Distribution, outputs: int) -> torch.Size:
+    """Its shape, which must have an entry for each output."""
+    shape = law.batch_shape + law.event_shape
+    if shape.numel() != outputs:
+        raise ValueError(
+            f"observe returned a distribution of shape {list(shape)}, but the model has {outputs} output(s). "
+            "Give it one entry for each name in outputs"
+        )
+    return shape
+
+
 def log_density(law: Distribution, y: Tensor, present: Tensor) -> Tensor:
     """The log density of the entries of ``y``, shape ``[m]``, that are ``present``. The others may be NaN.
 
@@ -32,12 +50,7 @@ def log_density(law: Distribution, y: Tensor, present: Tensor) -> Tensor:
     other joint law a row that is partly missing has no density, and gives NaN.
     """
     law = entrywise(law)
-    shape = law.batch_shape + law.event_shape
-    if shape.numel() != len(y):
-        raise ValueError(
-            f"observe returned a distribution of shape {list(shape)}, but the model has {len(y)} output(s). "
-            "Give it one entry for each name in outputs"
-        )
+    shape = check_entries(law, len(y))
     y, present = y.reshape(shape), present.reshape(shape)
     if isinstance(law, SideBySide):
         return torch.stack([log_density(*part) for part in law.split(y, present)]).sum()
@@ -101,15 +114,9 @@ def information(law: Distribution, present: Tensor) -> list[tuple[Tensor, Tensor
 
 
 def _pairs(law: Any) -> list[tuple[Tensor, Tensor]]:
-    if isinstance(law, dist.Normal | dist.Laplace | dist.Cauchy):
-        location, spread = (
-            (1, 2)
-            if isinstance(law, dist.Normal)
-            else (1, 1)
-            if isinstance(law, dist.Laplace)
-            else (0.5, 0.5)
-        )
-        return [(law.loc, location / law.scale**2), (law.scale, spread / law.scale**2)]
+    for kind, (location, spread) in _LOCATION_AND_SCALE.items():
+        if isinstance(law, kind):
+            return [(law.loc, location / law.scale**2), (law.scale, spread / law.scale**2)]
     if isinstance(law, dist.StudentT):
         df, shared = law.df, 1 / ((law.df + 3) * law.scale**2)
         return [

@@ -12,8 +12,9 @@ from torch.distributions import Distribution
 from torchsysid.core.calling import stack_nested
 from torchsysid.core.free import FreeParameters
 from torchsysid.data.signals import input_degrees
+from torchsysid.models.edges import has_edges, penalised
 from torchsysid.models.laws import as_law
-from torchsysid.models.measurement import centre, information, log_density
+from torchsysid.models.measurement import centre
 from torchsysid.models.ode import ODE, Declaration
 
 
@@ -27,6 +28,7 @@ class System:
         self.degrees = input_degrees(declared.inputs, declared.interpolate)
         self.first_dose = 1 + sum(self.degrees) + len(self.degrees)  # its column in a segment
         self.likelihood = False  # whether observe gave a distribution when last called
+        self.edged = False  # and whether its support moves, in which case a weight is a hardness
 
     def initial(self, u: Tensor) -> list[Any]:
         return [self._invoke(self.model.initial, "initial", u)]
@@ -54,8 +56,8 @@ class System:
                 "the data have sd, but observe returns a distribution, which sets the noise itself. "
                 "Drop sd, or return a tensor for weighted least squares"
             )
-        loss = -log_density(seen, y, present)
-        pairs = information(seen, present) or [(loss.reshape(1), torch.ones(1))]
+        self.edged = has_edges(seen)
+        loss, pairs = penalised(seen, y, weight)
         quantities, weights = (torch.cat(parts) for parts in zip(*pairs, strict=True))
         return [loss, quantities, weights.sqrt()]
 

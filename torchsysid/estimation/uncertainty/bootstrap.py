@@ -69,21 +69,24 @@ class Bootstrap:
         """Percentile intervals.
 
         Where a variance was estimated, they reach as far as Student's t (Hesterberg 2015). For a likelihood,
-        whose noise parameters come out too small, they are corrected for bias (Efron 1981).
+        whose noise parameters come out too small, they are corrected for bias (Efron 1981). On an edge, where
+        every estimate errs to one side, they are mirrored about the estimate.
         """
         frame, information = self.result.to_frame(level), self.result.information
-        below = (0.5 + (self.draws < frame["estimate"].to_numpy()).sum(axis=0)) / (1 + len(self.draws))
-        special = library("scipy.special")
-        bias = special.ndtri(below) * information.likelihood * ~information.covariance.on_bound
+        estimate, draws, special = frame["estimate"].to_numpy(), self.draws, library("scipy.special")
+        bias = np.zeros(len(estimate))
+        if information.on_edge:
+            box = self.result.fitted.box
+            draws = np.clip(2 * estimate - draws, box.lower.cpu().numpy(), box.upper.cpu().numpy())
+        elif information.likelihood:
+            below = (0.5 + (draws < estimate).sum(axis=0)) / (1 + len(draws))
+            bias = special.ndtri(below) * ~information.covariance.on_bound
         shares = special.ndtr(2 * bias[:, None] + information.quantile(level) * np.array([-1, 1]))
-        ends = np.array(
-            [np.quantile(*pair, method="weibull") for pair in zip(self.draws.T, shares, strict=True)]
-        ).T
+        ends = np.array([np.quantile(*pair, method="weibull") for pair in zip(draws.T, shares, strict=True)])
         # A fit does not move along a flat direction, so the draws say nothing about it.
         known = ~information.covariance.undetermined
-        frame.loc[known, ["stderr", "lower", "upper"]] = np.vstack([self.draws.std(axis=0, ddof=1), ends]).T[
-            known
-        ]
+        table = np.column_stack([self.draws.std(axis=0, ddof=1), ends])
+        frame.loc[known, ["stderr", "lower", "upper"]] = table[known]
         return frame
 
     def __repr__(self) -> str:

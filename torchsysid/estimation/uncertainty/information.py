@@ -32,6 +32,7 @@ class Information:
         unit: the rise in the loss that is one unit of chi-squared: the variance, or a half for a likelihood.
         constant: what is added to the negative log-likelihood by known standard deviations.
         remarks: on how the standard errors were found, where that was not the usual way.
+        on_edge: whether measurements lie on an edge of their distribution that the parameters move.
     """
 
     covariance: Covariance
@@ -41,6 +42,7 @@ class Information:
     likelihood: bool
     constant: float = 0.0
     remarks: tuple[str, ...] = ()
+    on_edge: bool = False
 
     def quantile(self, level: float) -> float:
         """How many standard errors reach to each side. Its square is the F or chi-squared quantile."""
@@ -52,6 +54,11 @@ class Information:
             if math.isinf(self.dof)
             else special.stdtrit(self.dof, 0.5 + level / 2)
         )
+
+    def profile_quantile(self, level: float) -> float:
+        """On an edge each entry can add two degrees of freedom to the likelihood ratio, as w of Uniform(0, w) does."""
+        usual, entries = self.quantile(level), len(self.covariance.root)
+        return math.sqrt(library("scipy.special").chdtri(2 * entries, 1 - level)) if self.on_edge else usual
 
     def log_likelihood(self, loss: float) -> float:
         """For least squares that of normal errors, at the likeliest variance unless it is known."""
@@ -66,7 +73,7 @@ class Information:
 def of_ode(fitted: Fitted, loss: float) -> Information:
     """Gauss-Newton's curvature for least squares, and the observed information for a likelihood."""
     surface, point = fitted.surface()
-    free, remarks = surface.objective.free, []
+    free, remarks, on_edge = surface.objective.free, [], False
     surface, gradient, curvature = precisely(surface, point)
     count, weights = int(surface.sizes[0].sum()), surface.objective.schedule.measurements()[1]
     # Flat directions are sought with all entries free, or a ridge that ends on a bound would be missed.
@@ -86,7 +93,12 @@ def of_ode(fitted: Fitted, loss: float) -> Information:
         remarks.append("The loss has no usable derivatives at the estimate.")
     elif surface.likelihood:
         correction = _observed(surface, point, curvature, root)
-        if correction is None:
+        if on_edge := correction is None and surface.edged:
+            remarks.append(
+                "Measurements lie on the edge of the distribution, where standard errors are only a rough guide. "
+                "Take intervals from profile() or bootstrap()."
+            )
+        elif correction is None:
             remarks.append("The loss is not a smooth bowl here, so the expected information was used.")
         else:
             root = root @ correction
@@ -98,7 +110,7 @@ def of_ode(fitted: Fitted, loss: float) -> Information:
     index = free.index[:, : free.directions].cpu().numpy()
     whole = _gathered(index, free.own, free.size, root * np.sqrt(2 * unit), flat, on_bound, undetermined)
     constant = count / 2 * math.log(2 * math.pi) - weights[weights > 0].log().sum().item()
-    return Information(whole, count, dof, unit, surface.likelihood, constant, tuple(remarks))
+    return Information(whole, count, dof, unit, surface.likelihood, constant, tuple(remarks), on_edge)
 
 
 def of_state_space(fitted: Fitted, details: dict[str, Any]) -> Information:
@@ -132,17 +144,12 @@ def precisely(surface: Surface, point: np.ndarray) -> tuple[Surface, np.ndarray,
     return surface, np.zeros_like(gradient[0]), np.zeros_like(curvature[0])
 
 
-def _totals(values: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """``[J, D]`` with each shared entry summed over the jobs."""
-    return np.where(own, values, values.sum(axis=0))
-
-
 def _on_bound(
     surface: Surface, point: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, unit: float
 ) -> np.ndarray:
     (lower, upper, log, width), own = surface.limits, surface.objective.free.own
     values = point[:, : len(own)]
-    pull, stiffness = _totals(gradient, own), _totals(curvature.diagonal(axis1=1, axis2=2), own)
+    pull, stiffness = surface.summed(gradient), surface.summed(curvature.diagonal(axis1=1, axis2=2))
     on_bound = np.zeros(values.shape, dtype=bool)
     for gap, outward in ((values - lower, pull), (upper - values, -pull)):
         close = gap <= NEAR * width * np.where(log, values, 1.0)
@@ -153,7 +160,7 @@ def _on_bound(
 def _observed(surface: Surface, point: np.ndarray, fisher: np.ndarray, root: np.ndarray) -> np.ndarray | None:
     """What turns the root for Fisher's information into that for the Hessian, unless the loss has none."""
     own = surface.objective.free.own
-    alone = _totals(fisher.diagonal(axis1=1, axis2=2), own) ** -0.5  # each entry's error, the others held
+    alone = surface.summed(fisher.diagonal(axis1=1, axis2=2)) ** -0.5  # each entry's error, the others held
     step = np.fmin(1e-3 * alone, 1e-4 * magnitudes(surface, point[:, : len(own)]))
     used = np.asarray(root.any(axis=1))
     used[:, ~own] = used[:, ~own].any(axis=0)

@@ -133,7 +133,7 @@ def profiles_of(
 
 
 def _ray(result: Result, scale: _Scale, entry: int, sign: int, level: float) -> Ray:
-    covariance, target = result.information.covariance, result.information.quantile(level)
+    covariance, target = result.information.covariance, result.information.profile_quantile(level)
     z, stretch = scale.of(scale.theta), np.where(scale.log, scale.theta, 1.0)
     size = 1.0 if scale.log[entry] else abs(z[entry]) + 0.01 * scale.width[entry]
     limit = abs(scale.of(scale.upper if sign > 0 else scale.lower)[entry] - z[entry])

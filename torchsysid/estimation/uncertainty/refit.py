@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchsysid.estimation.hardening import COST, harden
 from torchsysid.estimation.marquardt import descend
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.stochastic.check import RUNS, Repeats
@@ -33,7 +34,10 @@ def polish(
     surface: Surface, points: np.ndarray, tolerance: float, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ends and losses of local fits that start near an optimum."""
-    ends = descend(surface, points, tolerance=tolerance, damping=1e-7, iterations=200, **options)
+    if surface.edged:
+        ends = harden(surface, points, tolerance=tolerance, **options)
+    else:
+        ends = descend(surface, points, tolerance=tolerance, damping=1e-7, iterations=200, **options)
     return ends.points, ends.losses
 
 
@@ -67,6 +71,8 @@ class Refitter:
         if self.frozen is None:
             return 0.5 + self.fitted.noise
         surface = self.frozen[0]
+        if surface.edged:
+            return 5 * COST
         error, (count, energy) = 100 * surface.objective.settings.rtol, map(np.sum, surface.sizes)
         return float(error * (count if surface.likelihood else np.sqrt(self.loss * energy) + error * energy))
 
