@@ -2,10 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import distributions as dist
 
 import torchsysid as sysid
 from tests.results.linear import Line, Regression, fitted_line, line_table, regression
 from tests.results.test_standard_errors import subjects_table
+from torchsysid.estimation.simulation import Simulator
+from torchsysid.estimation.uncertainty.noise import Noise
+from torchsysid.ode.solver import settings_for
 
 
 def assert_bands(predicted, design, truth):
@@ -83,3 +87,45 @@ def test_a_prediction_band_takes_the_known_deviation():
     row = result.predict([5.0]).iloc[0]
     added = (row["y_prediction_upper"] - row["y"]) ** 2 - (row["y_upper"] - row["y"]) ** 2
     assert added == pytest.approx((1.959964 * 2) ** 2)
+
+
+class Halved(dist.Normal):
+    """Its inherited quantiles are not those of its draws."""
+
+    def sample(self, sample_shape=()):
+        return (self.loc + super().sample(sample_shape)) / 2
+
+
+LAWS = {
+    "normal": lambda t, x: dist.Normal(x, 0.1 * x),
+    "counts": lambda t, x: [dist.Poisson(40 * x), dist.NegativeBinomial(50.0, logits=x.log())],
+    "trials": lambda t, x: [dist.Binomial(500, 1 / x), dist.Bernoulli(1 / x)],
+    "skewed": lambda t, x: [dist.Gamma(9.0, x), dist.Beta(x, 7.0), dist.LogNormal(x / 9, 0.2)],
+    "heavy": lambda t, x: dist.StudentT(6.0, x, 0.5),
+    "joint": lambda t, x: dist.MultivariateNormal(x.repeat(2), torch.tensor([[1, 0.5], [0.5, 4]])),
+    "falling": lambda t, x: dist.TransformedDistribution(dist.Exponential(x), dist.AffineTransform(x, -1.0)),
+    "changing": lambda t, x: dist.Normal(x, 1.0) if t > 1.5 else dist.Laplace(x, 0.2),
+    "the user's": lambda t, x: Halved(x, 1.0),
+}
+
+
+@pytest.mark.parametrize("observe", LAWS.values(), ids=LAWS)
+def test_quantiles_and_draws_are_those_of_torchs_own_samples(observe):
+    def samples(t):
+        laws = observe(t, torch.tensor([2.0 + t]))
+        parts = [
+            law.sample((40_000,)).reshape(40_000, -1) for law in (laws if type(laws) is list else [laws])
+        ]
+        return torch.cat(parts, dim=1).numpy()
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        truth = np.stack([samples(t) for t in (3, 1, 2)], axis=1)
+    model, theta = Line(), torch.tensor([2.0, 1.0], dtype=torch.float64)
+    model.observe, model.outputs = observe, tuple("abc"[: truth.shape[2]])
+    simulator = Simulator(model, sysid.Data({"t": [3, 1, 2]}), "torch", settings_for(1e-8, None, 1000))
+    noise, shares = Noise(simulator, theta, simulator(theta[None])[0][0]), np.array([0.1, 0.9])
+    draws, expected = noise.draws(40_000, 0), np.quantile(truth, shares, axis=0)
+    for found in noise.quantiles(shares), np.quantile(draws, shares, axis=0):
+        assert (np.abs(found - expected) < 0.2 * truth.std(axis=0)).all()
+    assert abs(np.corrcoef(draws[:, 0, 0], draws[:, 2, 0])[0, 1]) < 0.03

@@ -8,6 +8,7 @@ import pytest
 import torchsysid as sysid
 from tests.problems import LynxHare
 from tests.results.linear import Line, flat
+from tests.results.test_state_space_results import DATA, Shifted
 
 RELEASED = Path(__file__).with_name("released")
 FITS = {
@@ -37,3 +38,11 @@ def test_a_released_checkpoint_resumes_without_searching_again(name, tmp_path, m
     saved = sysid.load(RELEASED / f"{name}_result.npz", model())
     assert resumed.converged and resumed.final_losses == saved.final_losses
     assert flat(resumed.params) == pytest.approx(flat(saved.params), rel=1e-4)
+
+
+def test_a_released_state_space_fit_opens_and_resumes(tmp_path):
+    saved = sysid.load(RELEASED / "state_space_result.npz", Shifted())
+    assert saved.predict()["y"].mean() == pytest.approx(saved.params["mean"].item(), abs=0.05)
+    checkpoint = shutil.copy(RELEASED / "state_space_checkpoint.npz", tmp_path)
+    resumed = sysid.fit(Shifted(), DATA, checkpoint=checkpoint, max_evaluations=60)
+    assert flat(resumed.params) == pytest.approx(flat(saved.params), abs=flat(saved.stderr).min())

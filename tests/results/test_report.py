@@ -68,3 +68,15 @@ def test_the_table_has_a_row_for_each_entry(result):
     assert list(frame.index) == ["start", "slope"] and frame.loc["slope", "stderr"] == result.stderr["slope"]
     assert f"{result.agreed} of {len(result.final_losses)} reached" in str(result)
     assert isinstance(result.params["slope"], torch.Tensor)
+
+
+def test_the_band_of_a_long_record_has_fewer_corners_and_hides_nothing():
+    from torchsysid.estimation.report.fit_plots import MOST_CORNERS, _envelope
+
+    x = np.geomspace(1, 1e6, 100_000)
+    middle = np.random.default_rng(0).standard_normal(len(x))
+    corners, lower, upper = _envelope(x, middle - 1, middle + 1)
+    assert len(corners) <= MOST_CORNERS + 2
+    assert (np.interp(x, corners, lower) <= middle - 1).all() and (
+        np.interp(x, corners, upper) >= middle + 1
+    ).all()

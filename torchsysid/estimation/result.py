@@ -19,7 +19,7 @@ from torchsysid.core.options import count
 from torchsysid.data.table import Data
 from torchsysid.estimation.options import chosen_seed
 from torchsysid.estimation.report import table
-from torchsysid.estimation.simulation import indexed, rows_asked_for
+from torchsysid.estimation.simulation import rows_asked_for
 from torchsysid.estimation.uncertainty import information
 from torchsysid.estimation.uncertainty.bands import predict_ode
 from torchsysid.estimation.uncertainty.bootstrap import Bootstrap, bootstrap_of
@@ -229,7 +229,7 @@ class Result:
         # Bare times go on from the fitted record. They are not a new one, with a first row of its own.
         longer = own.with_rows(np.append(own.times[own.order[0]], rows.times), {})
         predicted = self.predict_rows(longer, level)[1:].reset_index(drop=True)
-        return indexed(rows, dict(predicted.iloc[:, 1:]))
+        return rows.index_frame({name: column.to_numpy() for name, column in predicted.iloc[:, 1:].items()})
 
     def predict_rows(self, data: Data, level: float | None) -> pd.DataFrame:
         """``predict`` for data whose times are taken as they are."""
@@ -243,7 +243,7 @@ class Result:
         if np.isnan(measured).all():
             raise ValueError(f"the data hold no measurement of {outputs}. Their columns are {data.columns}")
         errors = measured - self.predict_rows(data, None)[outputs].to_numpy()
-        return indexed(data, dict(zip(outputs, errors.T, strict=True)))
+        return data.index_frame(dict(zip(outputs, errors.T, strict=True)))
 
     def rmse(self, data: Data | None = None) -> dict[str, float]:
         """Each output's root mean square error, on other data or by default on the fitted data."""

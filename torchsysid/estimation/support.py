@@ -19,7 +19,7 @@ from torchsysid.estimation.objective import Objective
 from torchsysid.filtering.drawing import Drawing
 from torchsysid.filtering.series import Series
 from torchsysid.filtering.step import Step
-from torchsysid.models.laws import SideBySide, as_law, entrywise
+from torchsysid.models.laws import SideBySide, as_law, parts_of
 from torchsysid.models.measurement import has_marginals
 from torchsysid.models.state_space import StateSpace
 from torchsysid.ode.eager import EagerSystem
@@ -67,7 +67,7 @@ def _check(law_at: Callable[[int], Any], y: Tensor, data: Data, source: Any, out
             law = law_at(row)
         if not isinstance(law, Distribution) or (law.batch_shape + law.event_shape).numel() != len(outputs):
             return
-        whole = SideBySide(list(map(entrywise, law.parts if isinstance(law, SideBySide) else [law])))
+        whole = SideBySide(parts_of(law))
         suspects &= torch.cat([_impossible(*pair) for pair in whole.split(y)], dim=1)
         if suspects[row].any():
             k = int(suspects[row].int().argmax())

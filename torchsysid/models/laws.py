@@ -36,6 +36,12 @@ def entrywise(law: Distribution) -> Distribution:
     return entrywise(law.base_dist) if wraps else law  # type: ignore[attr-defined]
 
 
+def parts_of(law: Distribution) -> list[Distribution]:
+    """The distributions that stand side by side in it, or itself alone, each ``entrywise``."""
+    law = entrywise(law)
+    return [inner for part in law.parts for inner in parts_of(part)] if isinstance(law, SideBySide) else [law]
+
+
 def as_law(value: Any) -> Any:
     """One distribution for a distribution or a list of them. Anything else is returned as it is."""
     if isinstance(value, list | tuple) and any(isinstance(part, Distribution) for part in value):

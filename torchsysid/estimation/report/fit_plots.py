@@ -6,8 +6,10 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
+from torchsysid.data.cells import changes
 from torchsysid.data.table import Data
 from torchsysid.estimation.report.figures import Figure, abscissa, label, panels, time_axis
 from torchsysid.estimation.uncertainty.bands import BANDS, deviations
@@ -16,14 +18,16 @@ from torchsysid.models.base import names_of
 if TYPE_CHECKING:
     from torchsysid.estimation.result import Result
 
-MOST_EXPERIMENTS, CURVE_POINTS, MOST_LAGS = 12, 300, 40
+MOST_EXPERIMENTS, MOST_PANELS, CURVE_POINTS, MOST_LAGS = 12, 120, 300, 40
+MOST_CORNERS = 20_000
 
 
 def plot_fit(
     result: Result, data: Data, experiments: Sequence[Hashable] | None, level: float | None
 ) -> Figure:
     outputs = result.fitted.outputs
-    shown = data.experiments[:MOST_EXPERIMENTS] if experiments is None else list(experiments)
+    most = min(MOST_EXPERIMENTS, max(1, MOST_PANELS // len(outputs)))
+    shown = data.experiments[:most] if experiments is None else list(experiments)
     count = len(shown) * len(outputs)
     if len(shown) == 1:
         columns = 1 + (count > 3) + (count > 6)
@@ -35,17 +39,10 @@ def plot_fit(
         rows = _finer(result, part) if result.fitted.is_ode else part
         curve, measured = result.predict_rows(rows, level).iloc[rows.order], result.fitted.measurements(part)
         for k, name in enumerate(outputs):
-            axes, x = grid[number * len(outputs) + k], abscissa(rows)[rows.order]
-            size = 4 if len(part) < 200 else 1.5
-            axes.plot(
-                abscissa(part), measured[:, k], "o", color="0.15", markersize=size, label="data", zorder=3
-            )
-            axes.plot(x, curve[name], color="C0", label="fit", zorder=2 if len(part) < 200 else 4)
-            if level is not None:
-                ends = [curve[name + ending] for ending in BANDS]
-                style: dict[str, Any] = {"color": "C0", "linewidth": 0}
-                axes.fill_between(x, *ends[:2], alpha=0.35, label=f"{100 * level:g}% confidence", **style)
-                axes.fill_between(x, *ends[2:], alpha=0.13, label=f"{100 * level:g}% prediction", **style)
+            axes, few = grid[number * len(outputs) + k], len(part) < 200
+            dots: dict[str, Any] = {"color": "0.15", "markersize": 4 if few else 1.5, "zorder": 3}
+            axes.plot(abscissa(part), measured[:, k], "o", label="data", **dots)
+            _draw_curve(axes, abscissa(rows)[rows.order], curve, name, level, zorder=2 if few else 4)
             time_axis(axes, data, name, f"experiment {experiment}" * (len(data.experiments) > 1))
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     if experiments is None and len(shown) < len(data.experiments):
@@ -55,20 +52,43 @@ def plot_fit(
     return figure
 
 
+def _draw_curve(
+    axes: Axes, x: np.ndarray, curve: pd.DataFrame, name: str, level: float | None, zorder: int
+) -> None:
+    axes.plot(x, curve[name], color="C0", label="fit", zorder=zorder)
+    if level is not None:
+        ends = [curve[name + ending].to_numpy() for ending in BANDS]
+        for (lower, upper), alpha, kind in ((ends[:2], 0.35, "confidence"), (ends[2:], 0.13, "prediction")):
+            text = f"{100 * level:g}% {kind}"
+            axes.fill_between(*_envelope(x, lower, upper), alpha=alpha, label=text, color="C0", linewidth=0)
+
+
+def _envelope(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A band with fewer corners, where it has many to a pixel: each run of rows has its widest."""
+    if len(x) <= MOST_CORNERS:
+        return x, lower, upper
+    # Runs end at even steps of both the rows and the time, so that sparse stretches keep their detail.
+    place = np.arange(len(x)) / len(x) + (x - x[0]) / (x[-1] - x[0]) if x[-1] > x[0] else np.zeros(len(x))
+    starts = np.flatnonzero(changes((place * MOST_CORNERS / 4).astype(int)))
+    corners = np.column_stack([starts, np.append(starts[1:], len(x)) - 1]).ravel()
+    return x[corners], np.fmin.reduceat(lower, starts).repeat(2), np.fmax.reduceat(upper, starts).repeat(2)
+
+
 def plot_residuals(result: Result, data: Data) -> Figure:
     outputs, table = result.fitted.outputs, result.residuals(data)
     residuals = (table[list(outputs)].to_numpy() / deviations(result.fitted, data))[data.order]
-    experiment = data.experiment_numbers[data.order]
+    x, experiment = abscissa(data)[data.order], data.experiment_numbers[data.order]
     figure, grid = panels(2 * len(outputs), 2, width=4.6)
     for name, values, left, right in zip(outputs, residuals.T, grid[::2], grid[1::2], strict=True):
         present = np.isfinite(values)
-        colours, size = [f"C{e % 10}" for e in experiment[present]], 14 if len(values) < 500 else 3
-        left.scatter(abscissa(data)[data.order][present], values[present], size, colours, linewidths=0)
+        for colour in range(min(10, len(data.experiments))):
+            rows, size = present & (experiment % 10 == colour), 3.7 if len(values) < 500 else 1.7
+            left.plot(x[rows], values[rows], "o", color=f"C{colour}", markersize=size, markeredgewidth=0)
         time_axis(left, data, f"residual of {name}" + " / sd" * bool(result.fitted.data.sd))
         correlations = autocorrelation(values[present], experiment[present])
         lags, limit = 1 + np.arange(len(correlations)), 1.96 / np.sqrt(max(present.sum(), 1))
         right.axhspan(-limit, limit, color="0.9", label="95% for white noise")
-        right.bar(lags, correlations, width=0.4)
+        right.vlines(lags, 0, correlations, linewidth=2.5)
         right.set_ylim(-1, 1)
         right.locator_params(axis="x", integer=True)
         label(right, "lag, in measurements", "autocorrelation")

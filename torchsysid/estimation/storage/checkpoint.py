@@ -109,8 +109,10 @@ def open_journal(
     if not differing:
         start = head["start"].to(free.device)
         losses = _losses(problem, start)
+        # Another release or machine may differ by the solver's error.
+        slack = 100 * problem.objective().settings.rtol if fitted.is_ode else 1e-6
         # A model that draws from a generator of its own never gives the same losses twice.
-        if not _close(losses, head["losses"]) and _close(losses, _losses(problem, start)):
+        if not _close(losses, head["losses"], slack) and _close(losses, _losses(problem, start), 1e-9):
             differing = ["equations or constants"]
     if differing:
         raise ValueError(
@@ -129,8 +131,8 @@ def _losses(problem: Problem, start: Tensor) -> Tensor:
     return problem.losses(theta, seeds=torch.arange(len(theta))).cpu()
 
 
-def _close(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(first, second, rtol=1e-9, atol=0)
+def _close(first: Tensor, second: Tensor, rtol: float) -> bool:
+    return torch.allclose(first, second, rtol=rtol, atol=0)
 
 
 def _digest(values: dict[str, Any]) -> str:

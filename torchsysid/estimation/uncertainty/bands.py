@@ -11,16 +11,15 @@ from torch import Tensor
 
 from torchsysid.data.cells import matches
 from torchsysid.data.table import Data
-from torchsysid.estimation.simulation import Simulator, indexed
+from torchsysid.estimation.simulation import Simulator
 from torchsysid.estimation.uncertainty.covariance import squares
 from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.estimation.uncertainty.information import RTOL, Information
-from torchsysid.estimation.uncertainty.noise import measurement_draws
+from torchsysid.estimation.uncertainty.noise import Noise
 from torchsysid.ode.kernel.layout import FAILURES
 
 #: The endings of the columns of the confidence band and of the prediction band.
 BANDS = ("_lower", "_upper", "_prediction_lower", "_prediction_upper")
-DRAWS = 4000
 
 
 def simulator_for(fitted: Fitted, data: Data, rtol: float = 1.0) -> Simulator:
@@ -45,24 +44,24 @@ def predict_ode(fitted: Fitted, data: Data, information: Information | None, lev
     values = solved(simulator, fitted.theta)
     columns = dict(zip(simulator.columns, values.T.cpu().numpy(), strict=True))
     if information is None:
-        return indexed(data, columns)
+        return data.index_frame(columns)
     outputs, quantile = fitted.outputs, information.quantile(level)
     mean = values[:, -len(outputs) :].cpu().numpy()
     reach = quantile * _standard_errors(fitted, data, information)
     if information.likelihood:
-        ends = np.full((4, *mean.shape), np.nan)
-        shares = torch.tensor([0, 0.5 - level / 2, 0.5 + level / 2, 1], dtype=torch.float64)
-        for row, draws in measurement_draws(simulator, fitted.theta, values, DRAWS, seed=0, fresh=False):
-            ends[:, row] = draws.cpu().quantile(shares, dim=0).numpy()
-        below, above = mean - np.hypot(mean - ends[1], reach), mean + np.hypot(ends[2] - mean, reach)
-        below = np.where((ends[0] >= 0).all(axis=0), np.maximum(below, 0), below)  # counts and concentrations
+        tail = (1 - level) / 2
+        shares = np.array([tail / 100, tail, 1 - tail, 1 - tail / 100])
+        least, lower, upper, _ = Noise(simulator, fitted.theta, values).quantiles(shares)
+        below, above = mean - np.hypot(mean - lower, reach), mean + np.hypot(upper - mean, reach)
+        below = np.where((least >= 0).all(axis=0), np.maximum(below, 0), below)  # counts and concentrations
     else:
         total = np.hypot(quantile * np.sqrt(information.unit) * deviations(fitted, data), reach)
         below, above = mean - total, mean + total
+    bands = mean - reach, mean + reach, below, above
     for k, name in enumerate(outputs):
-        for ending, band in zip(BANDS, (mean - reach, mean + reach, below, above), strict=True):
+        for ending, band in zip(BANDS, bands, strict=True):
             columns[name + ending] = band[:, k]
-    return indexed(data, columns)
+    return data.index_frame(columns)
 
 
 def deviations(fitted: Fitted, data: Data) -> np.ndarray:

@@ -26,7 +26,7 @@ from torchsysid.estimation.stochastic.fitting import fit_noisily
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.bands import simulator_for, solved
 from torchsysid.estimation.uncertainty.fitted import Fitted, errors_at
-from torchsysid.estimation.uncertainty.noise import measurement_draws
+from torchsysid.estimation.uncertainty.noise import Noise
 from torchsysid.estimation.uncertainty.refit import polish, tolerance_for
 from torchsysid.ode.engine import STORED
 from torchsysid.ode.kernel.layout import ROW, ROW_STOP
@@ -166,20 +166,19 @@ def _records(
     schedule = surface.objective.schedule
     if surface.likelihood:
         simulator = simulator_for(fitted, fitted.data)
-        values, seed = solved(simulator, fitted.theta), int(rng.integers(2**62))
-        rows = dict(measurement_draws(simulator, fitted.theta, values, count, seed=seed, fresh=True))
-        return torch.stack([rows[row] for row in schedule.source.tolist()], dim=1).cpu().numpy()
+        noise = Noise(simulator, fitted.theta, solved(simulator, fitted.theta))
+        return noise.draws(count, int(rng.integers(2**62)))[:, schedule.source]
     y, weights = (part.cpu().numpy() for part in schedule.measurements())
     errors, present = errors_at(surface, point), weights > 0
     if math.isinf(dof):
         return y - errors + rng.standard_normal((count, *y.shape)) / np.where(present, weights, 1)
-    noise = np.empty((count, *y.shape))
+    resampled = np.empty((count, *y.shape))
     for k, column in enumerate(errors.T):
         pool = column[present[:, k]] if present[:, k].sum() >= FEW else errors[present]
         # A fit makes its residuals too small, by its share of the degrees of freedom.
         spread = math.sqrt(np.square(pool).mean() * present.sum() / dof)
-        noise[..., k] = rng.choice((pool - pool.mean()) * spread / (pool.std() or 1), (count, len(y)))
-    return y - errors + noise
+        resampled[..., k] = rng.choice((pool - pool.mean()) * spread / (pool.std() or 1), (count, len(y)))
+    return y - errors + resampled
 
 
 def _refit_state_space(fitted: Fitted, job: tuple[int, np.random.Generator]) -> np.ndarray:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from torchsysid.core.free import FreeParameters
 from torchsysid.data.table import Data
-from torchsysid.estimation.simulation import indexed
 from torchsysid.estimation.uncertainty.bands import BANDS
 from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.estimation.uncertainty.information import Information
@@ -71,7 +70,7 @@ def predict_state_space(
         columns |= {
             name + end: table[:, j, k] for k, name in enumerate(outputs) for j, end in enumerate(BANDS)
         }
-    return indexed(data, columns)
+    return data.index_frame(columns)
 
 
 def _ends(values: Tensor, level: float) -> Tensor:
