@@ -12,7 +12,8 @@ from benchmarks.harness import Row, duration, empty_cache, side_by_side, timed
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from benchmarks.plain_filters import RESAMPLERS, Tracking, Volatility, jax, jax_filter, jnp, measurements
+from benchmarks.jax_filter import RESAMPLERS, jax_filter
+from benchmarks.plain_filters import Tracking, Volatility, jax, jnp, measurements
 
 FILTERS, PARTICLES, ROWS = 1024, 1000, 500
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -23,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 @dataclass(frozen=True)
 class Row:
-    """One comparison, in seconds. A figure with no peer has ``peer=""`` and ``theirs=None``.
+    """One comparison, in seconds or in ``unit``. A figure with no peer has ``peer=""`` and ``theirs=None``.
 
     ``target`` is the ratio that the project promises. ``note`` has the accuracies and the first call's time.
     """
@@ -34,6 +35,10 @@ class Row:
     theirs: float | None = None
     target: float | None = None
     note: str = ""
+    unit: str = ""
+
+    def shown(self, value: float | None) -> str:
+        return "" if value is None else f"{value:,.0f} {self.unit}" if self.unit else duration(value)
 
     @property
     def ratio(self) -> float | None:
@@ -80,6 +85,13 @@ def fresh_process(code: str, **environment: str) -> tuple[float, str]:
     return timed(lambda: subprocess.check_output(command, cwd=ROOT, env=variables, text=True))
 
 
+def peak_megabytes() -> float:
+    """The most resident memory that this process has had."""
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    )
+
+
 @contextlib.contextmanager
 def empty_cache() -> Iterator[str]:
     """A new folder as the disk cache, so that a first call compiles all that this process has not."""
@@ -119,11 +131,10 @@ def duration(seconds: float) -> str:
 
 def table(rows: Iterable[Row]) -> str:
     """The rows in Markdown."""
-    lines = ["| work | peer | torchsysid | peer's time | ratio | target | notes |", "|---" * 7 + "|"]
+    lines = ["| work | peer | torchsysid | theirs | ratio | target | notes |", "|---" * 7 + "|"]
     for row in rows:
-        theirs = "" if row.theirs is None else duration(row.theirs)
         ratio = "" if row.ratio is None else f"{row.ratio:,.{int(row.ratio < 100) + int(row.ratio < 0.1)}f}x"
         target = "" if row.target is None else f"{row.target:g}x" + " **missed**" * row.missed
-        cells = row.work, row.peer, duration(row.ours), theirs, ratio, target, row.note
+        cells = row.work, row.peer, row.shown(row.ours), row.shown(row.theirs), ratio, target, row.note
         lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     return "\n".join(lines)

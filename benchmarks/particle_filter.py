@@ -14,7 +14,8 @@ import numpy as np
 
 import torchsysid as sysid
 from benchmarks.harness import Row, duration, empty_cache, side_by_side, timed
-from benchmarks.plain_filters import RESAMPLERS, Cascade, Tracking, Volatility, jax_filter, measurements
+from benchmarks.jax_filter import RESAMPLERS, jax_filter
+from benchmarks.plain_filters import Cascade, Tracking, Volatility, measurements
 
 
 def with_particles(model, p, y, count):

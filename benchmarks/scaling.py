@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import resource
-import sys
 from functools import partial
 
 import numpy as np
 import torch
 
 import torchsysid as sysid
-from benchmarks.harness import Row, duration, fresh_process, timed, warm
+from benchmarks.harness import Row, duration, fresh_process, peak_megabytes, timed, warm
 from tests.problems import SMALL, TCLab, Theophylline
 
 
@@ -48,8 +46,8 @@ def subjects(count):
 def report(work, count):
     """Runs in a process of its own, so that the peak is this work's."""
     seconds, note = work(count)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(seconds, f"{duration(seconds / count)} each; the whole process peaks at {peak / 1e6:.0f} MB{note}")
+    peak = peak_megabytes()
+    print(seconds, f"{duration(seconds / count)} each; the whole process peaks at {peak:.0f} MB{note}")
 
 
 def measured(work, count, title):
