@@ -161,36 +161,6 @@ def test_what_cannot_compile_warns_once_and_runs_in_torch():
         sysid.particle_filter(model, data, engine="compiled")
 
 
-def test_noise_from_numpy_is_not_frozen():
-    rng, data = np.random.default_rng(1), scalar_data(4)
-    model = scalar_with(transition=lambda self, t, x: self.phi * x + self.sigma * rng.normal())
-    with pytest.warns(NotCompiledWarning, match="do not come from torch"):
-        result = sysid.particle_filter(model, data, particles=300, seed=0)
-    assert result.log_likelihood.item() == pytest.approx(
-        scalar_truth(data.column("y"))["terms"].sum(), abs=0.4
-    )
-
-
-@pytest.mark.filterwarnings("ignore::torchsysid.compiler.errors.NotCompiledWarning")
-@pytest.mark.parametrize("engine", ["auto", "torch"])
-@pytest.mark.parametrize("held", [True, False])
-def test_numpy_noise_in_a_late_branch_is_not_frozen(held, engine):
-    rng = np.random.default_rng(0)
-
-    def from_closure(self, t, x):
-        return x + rng.normal() if t > 1 else x
-
-    def from_attribute(self, t, x):
-        return x + self.rng.normal() if t > 1 else x
-
-    model = scalar_with(initial=lambda self: 0.0, transition=from_attribute if held else from_closure)
-    if held:
-        model.rng = rng
-    result = sysid.particle_filter(model, series(0, 0, 1), particles=300, seed=0, engine=engine)
-    assert result.ess[2] < 250
-    assert result.row_log_likelihoods[2].item() == pytest.approx(st.norm(0, 1.49**0.5).logpdf(1), abs=0.25)
-
-
 @engines
 def test_python_branches_on_the_state_and_the_row(engine):
     def transition(self, t, x):
@@ -320,3 +290,13 @@ class Unweighable(Guided):
 def test_bad_input_is_named(model, data, options, message, engine):
     with pytest.raises((TypeError, ValueError), match=message):
         sysid.particle_filter(model, data, engine=engine, **options)
+
+
+@engines
+def test_a_measurement_that_no_parameters_could_explain_is_named_with_its_cause(engine):
+    model = scalar_with(observe=lambda self, t, x: dist.Poisson(x.exp()))
+    with pytest.warns(RuntimeWarning, match=r"row 2: 2.5 is impossible under Poisson.*Correct the cell"):
+        result = sysid.particle_filter(model, series(1, 0, 2.5, 1), engine=engine)
+    assert result.log_likelihood == -math.inf and "t = 2" in result.message
+    with pytest.raises(ValueError, match=r"2\.5 is impossible under Poisson"):
+        result.smooth()

@@ -81,8 +81,8 @@ class Problem:
         if isinstance(model, ODE):
             if hasattr(model, "observe"):
                 support.check_ode(self.objective(), data)
-        else:
-            support.check_state_space(model, self.free, self.filter.series)
+        elif complaint := self.filter.impossible_measurement():
+            raise ValueError(complaint)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_built"} | {"_signature": None}

@@ -28,10 +28,12 @@ class Drawing(TorchFunctionMode):
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
         self.generator = generator
+        self.operations = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self.operations += 1
         rule = _RULES.get(func)
         if rule is None:
             return REWRITES.get(func, func)(*args, **(kwargs or {}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from typing import Any
 
 import torch
@@ -55,7 +56,12 @@ def particle_filter(
             f"theta must have the shape [{free.size}] or [P, {free.size}], for {free.names}, "
             f"not {list(theta.shape)}"
         )
-    return Filtered(likelihood, theta.clone())
+    filtered = Filtered(likelihood, theta.clone())
+    if filtered.message and (complaint := likelihood.impossible_measurement()):
+        # Minus infinity is the right likelihood, but no choice of parameters or particles would change it.
+        filtered.message = likelihood.why_failed(complaint)
+        warnings.warn(filtered.message, RuntimeWarning, stacklevel=2)
+    return filtered
 
 
 class Filtered:

@@ -1,31 +1,50 @@
 """Notice a model's draws from generators that are not torch's.
 
-A trace would freeze such a number, and ``vmap`` would give it to every particle.
+A trace would freeze such a number, and ``vmap`` would give it to every particle. There are three signs:
+
+- A generator that the model can reach changes its state. This also shows a draw that seldom has an effect.
+- The call reads the system's entropy, as a generator does that is made on the spot.
+- The call gives another result the second time. This shows noise from any source, such as compiled code.
 """
 
 from __future__ import annotations
 
 import gc
-import inspect
+import os
 import pickle
 import random
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor
 
 #: A call that draws does so every time. Another thread that uses a global generator does not.
 ATTEMPTS = 3
+#: Packages whose code draws from no generator of its own, unless it is handed one.
+_TRUSTED = sys.stdlib_module_names | {
+    "torch",
+    "torchsysid",
+    "numpy",
+    "scipy",
+    "pandas",
+    "numba",
+    "matplotlib",
+}
 
 
 class ForeignGenerators:
-    """The global generators of Python and NumPy, and those that the model holds or its methods name."""
+    """The global generators of Python and NumPy, and all that the model's attributes and code lead to."""
 
-    def __init__(self, model: nn.Module) -> None:
-        kinds = np.random.Generator | np.random.RandomState | random.Random
-        held = (value for module in model.modules() for value in _within_reach(module))
-        self._own = [v for v in held if isinstance(v, kinds) and not isinstance(v, random.SystemRandom)]
+    def __init__(self, model: object) -> None:
+        kinds = np.random.BitGenerator, random.Random
+        self._own = [
+            value
+            for value in _within_reach(model)
+            if issubclass(type(value), kinds) and not isinstance(value, random.SystemRandom)
+        ]
 
     def used_by(self, call: Callable[[], object]) -> bool:
         """Run ``call``, more than once if in doubt, and say whether it draws from one of them."""
@@ -40,10 +59,63 @@ class ForeignGenerators:
         return random.getstate(), pickle.dumps([np.random.get_state(legacy=False), self._own])
 
 
-def _within_reach(module: nn.Module) -> Iterator[Any]:
-    for owner in (module, *(kind for kind in type(module).__mro__ if kind is not nn.Module)):
-        for value in vars(owner).values():
-            yield value
-            if inspect.isfunction(value):
-                yield from map(value.__globals__.get, value.__code__.co_names)
-                yield from gc.get_referents(*value.__closure__ or ())  # unlike reading, it skips empty cells
+def varies(repeats_itself: Callable[[], bool]) -> bool:
+    """Whether a call that has run before reads entropy, or says that it has not done the same again."""
+    entropy = []
+
+    def watch(frame: Any, event: str, function: Any) -> None:
+        if event == "c_call" and (function is os.urandom or isinstance(function.__self__, random.Random)):
+            entropy.append(function)
+
+    if sys.getprofile() is None:  # a profiler could not be put back
+        sys.setprofile(watch)
+    try:
+        same = repeats_itself()
+    finally:
+        if sys.getprofile() is watch:
+            sys.setprofile(None)
+    return bool(entropy) or not (same and all(repeats_itself() for _ in range(ATTEMPTS - 1)))
+
+
+def _within_reach(start: object) -> Iterable[Any]:
+    """Every container and instance that ``start`` holds or that its code names, at any depth."""
+    found: dict[int, Any] = {}
+    modules: list[ModuleType] = []
+    names: set[str] = set()
+    waiting = [start]
+    while waiting:
+        while waiting:
+            value = waiting.pop()
+            if id(value) in found:
+                continue
+            found[id(value)], kind = value, type(value)
+            if kind is FunctionType:
+                waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+                if not _trusted(value.__globals__.get("__name__")):
+                    used = set(_names_in(value.__code__))
+                    waiting += [*map(value.__globals__.get, used), *map(sys.modules.get, used)]
+                    names |= used
+            elif issubclass(kind, ModuleType):
+                modules += [] if _trusted(vars(value).get("__name__")) else [value]
+            elif issubclass(kind, type):
+                waiting += [] if _trusted(value.__module__) else [*vars(value).values(), *value.__bases__]
+            elif not issubclass(kind, Tensor):
+                waiting += [kind, *filter(gc.is_tracked, gc.get_referents(value))]
+        # A module may be handed to code that names its attributes, so those of all the code count.
+        members = (vars(module)[name] for module in modules for name in names & vars(module).keys())
+        waiting = [member for member in members if id(member) not in found]
+    return found.values()
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Its globals, attributes and imports, and its strings, which ``getattr`` may take for names."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _trusted(module: object) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _TRUSTED

@@ -7,19 +7,23 @@ import numbers
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from torchsysid.compiler.cuda import require_cuda
 from torchsysid.compiler.errors import Unsupported, step_aside
+from torchsysid.core.calling import Calling
 from torchsysid.core.free import FreeParameters
 from torchsysid.core.options import count
 from torchsysid.data import Data
 from torchsysid.filtering import eager
 from torchsysid.filtering.compiled import cpu, cuda
 from torchsysid.filtering.compiled.traced import Traced
+from torchsysid.filtering.drawing import Drawing
 from torchsysid.filtering.runs import LIKELIHOOD, Request, Runs
 from torchsysid.filtering.series import Series
 from torchsysid.filtering.step import Step
 from torchsysid.models.state_space import Declaration, StateSpace
+from torchsysid.models.support import first_impossible
 
 
 class FilterLikelihood:
@@ -95,21 +99,44 @@ class FilterLikelihood:
         self._last = request.experiments, runs.failed_at, step.rejection
         return step, runs
 
-    def why_failed(self) -> str:
-        """Where the first filter that failed in the last call did so, or nothing if none did."""
+    def why_failed(self, cause: str = "") -> str:
+        """Where the first filter that failed in the last call did so, or nothing if none did.
+
+        Without a known ``cause``, it lists the possible ones.
+        """
         if self._last is None or not (failed := (self._last[1] >= 0).nonzero()).numel():
             return ""
         candidate, e = failed[0].tolist()
         experiment, t = int(self._last[0][e]), int(self._last[1][candidate, e])
-        row = self.series.offsets[experiment] + t
-        partly = not self.series.complete[row] and not self.series.empty[row]
-        return (
-            f"the weights of all particles vanished at {self.series.locate(experiment, t)}: the measurement "
-            "is impossible for every particle, a distribution's argument or an index is out of "
-            "its range, or a state or density is not finite"
-            + ". Of the joint distributions, only a normal one can take a row that is partly missing" * partly
-            + f". The model raised {self._last[2]}" * bool(self._last[2])
+        place = f"the weights of all particles vanished at {self.series.locate(experiment, t)}"
+        if cause:
+            return f"{place}. See {cause}"
+        message = (
+            f"{place}: the measurement is impossible for every particle, a distribution's argument or an "
+            "index is out of its range, or a state or density is not finite"
         )
+        row = self.series.offsets[experiment] + t
+        if not self.series.complete[row] and not self.series.empty[row]:
+            message += ". Of the joint distributions, only a normal one can take a row that is partly missing"
+        return f"{message}. The model raised {self._last[2]}" if self._last[2] else message
+
+    def impossible_measurement(self) -> str:
+        """What is wrong with the first measurement that no parameters could explain, or nothing."""
+        free, series, outputs = self.free, self.series, self.series.declared.outputs
+        step = Step(self.model, free, series)
+
+        def law_at(row: int) -> Distribution:
+            experiment = int(np.searchsorted(series.offsets, row, side="right")) - 1
+            t, y, u = series.row(experiment, row - int(series.offsets[experiment]))
+            local = free.local(free.values()[None], torch.tensor([experiment]))[0]
+            with Calling(free.stand_ins(local), free.device), Drawing(torch.Generator(free.device)):
+                return step.observed(t, u, step.start(t, y, u, y)[0])
+
+        found = first_impossible(law_at, series.table[:, : len(outputs)])
+        if found is None:
+            return ""
+        row, column, complaint = found
+        return f"{series.data.locate(outputs[column], series.data.order[row])}: {complaint}"
 
     def _traced(self) -> Traced | None:
         declared = Declaration.of(self.model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -32,32 +33,27 @@ class Step:
         shape, dtype: of the state. It is float64 unless the model keeps it an integer.
         has_density: whether ``transition`` returns a distribution.
         foreign_noise: whether the model has been seen to draw from a generator that is not torch's.
+        audited: the ways through its pieces that the torch engine has run again, to look for such draws.
         rejection: the last error with which the model refused a particle on the torch engine.
     """
 
     def __init__(self, model: StateSpace, free: FreeParameters, series: Series) -> None:
-        self.model, self.free, self.declared = model, free, series.declared
+        self.model: Any = weakref.proxy(model)  # a step is cached for as long as its model lives
+        self.free, self.declared = free, series.declared
         t, y, u = series.row(0, 0)
-        generator = torch.Generator(free.device)
-        local, trials = free.local(free.values()[None], torch.zeros(1, dtype=torch.int64))[0], []
-        for _ in range(3):
-            with (
-                torch.no_grad(),
-                Calling(free.stand_ins(local), free.device),
-                Drawing(generator.manual_seed(0)),
-            ):
-                first = _drawn(self._call("initial", u), "initial")
-                self.shape = first.shape
-                law = self._call("transition", u, t + 1, first if _is_whole(first) else first.double())
-                second = _drawn(law, "transition")
-                self.dtype = torch.int64 if _is_whole(first) and _is_whole(second) else torch.float64
-                (weight,) = self.weigh(t, torch.ones_like(y), u, self._state(second, "transition"))
-                trials.append(torch.cat([part.double().reshape(-1) for part in (first, second, weight)]))
-        self.rejection, self.foreign = "", ForeignGenerators(model)
+        local = free.local(free.values()[None], torch.zeros(1, dtype=torch.int64))[0]
+        generator = torch.Generator(free.device).manual_seed(0)
+        with torch.no_grad(), Calling(free.stand_ins(local), free.device), Drawing(generator):
+            first = _drawn(self._call("initial", u), "initial")
+            law = self._call("transition", u, t + 1, first if _is_whole(first) else first.double())
+            second = _drawn(law, "transition")
+            self.shape = first.shape
+            self.dtype = torch.int64 if _is_whole(first) and _is_whole(second) else torch.float64
+            self.weigh(t, torch.ones_like(y), u, self._state(second, "transition"))
         self.has_density = isinstance(law, Distribution)
-        self.foreign_noise = not all(
-            torch.allclose(trial, trials[0], rtol=1e-12, atol=0, equal_nan=True) for trial in trials
-        )
+        self.foreign_noise, self.rejection = False, ""
+        self.foreign = ForeignGenerators(model)
+        self.audited: set[tuple[str, int]] = set()
         if self.declared.guided and not self.has_density:
             raise TypeError(
                 "a proposal needs the density of the transition, but transition returned a tensor. Return "

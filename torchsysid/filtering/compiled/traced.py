@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from torchsysid.compiler.tracing import Tracer, lock
 from torchsysid.core.free import FreeParameters
 from torchsysid.filtering.compiled.program import GUIDED, Program
 from torchsysid.filtering.drawing import Drawing
+from torchsysid.filtering.foreign import varies
 from torchsysid.filtering.series import Series
 from torchsysid.filtering.step import Piece, Step
 from torchsysid.models.state_space import StateSpace
@@ -31,8 +31,7 @@ class Traced:
 
     def __init__(self, model: StateSpace, free: FreeParameters, series: Series) -> None:
         self.signature = FreeParameters.signature(model), series.declared
-        weak: Any = weakref.proxy(model)  # or the model would never be freed
-        self.step = step = Step(weak, free, series)
+        self.step = step = Step(model, free, series)
         declared = series.declared
         lengths = {"p": free.index.shape[1], "y": len(declared.outputs), "u": len(declared.inputs)}
         p, y, u = (torch.ones(length, dtype=torch.float64, device="cpu") for length in lengths.values())
@@ -48,7 +47,10 @@ class Traced:
         def trace_every_branch() -> None:
             traces[:] = [tracer() for tracer in self._tracers]
 
-        if step.foreign_noise or step.foreign.used_by(trace_every_branch):
+        def repeats_itself() -> bool:
+            return all(_same(tracer(), trace) for tracer, trace in zip(self._tracers, traces, strict=True))
+
+        if step.foreign.used_by(trace_every_branch) or varies(repeats_itself):
             raise Unsupported("random numbers that do not come from torch")
         self.constants = np.array([*(value for trace in traces for value in trace.constants), 0.0])
         self.program = _program(
@@ -84,6 +86,13 @@ def jobs_of(series: Series, experiments: np.ndarray) -> np.ndarray:
     lengths = np.diff(series.offsets)[experiments]
     return np.stack([series.offsets[experiments], lengths, lengths.cumsum() - lengths], axis=1).astype(
         np.int64
+    )
+
+
+def _same(first: Trace, second: Trace) -> bool:
+    return first is second or (
+        first.structure == second.structure
+        and np.array_equal(first.constants, second.constants, equal_nan=True)
     )
 
 
