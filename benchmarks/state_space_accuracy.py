@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 import torchsysid as sysid
@@ -36,6 +37,20 @@ def published(count: int = 2000) -> None:
     print("marginal modes:", *(f"{row[stats.gaussian_kde(row)(row).argmax()]:.3f}" for row in draws))
 
 
+def errors(count: int = 20) -> None:
+    """The least, median and largest ratio of each standard error to the exact one, under default options."""
+    for name, reference in STATE_SPACE.items():
+        ratios, lost = [], []
+        for seed in range(count):
+            model = reference.model()
+            ratios.append(
+                sysid.fit(model, reference.data(), seed=seed).to_frame()["stderr"] / reference.stderr
+            )
+            lost.append(reference.gap(model))
+        print(f"{name}: lost {np.median(lost):.2g} at the median, {max(lost):.2g} at worst")
+        print(pd.DataFrame(ratios).agg(["min", "median", "max", "count"]).round(2), flush=True)
+
+
 def coverage(count: int = 200) -> None:
     """How often the 95% intervals hold the truth, on simulated counts like the earthquakes'."""
     truth, rng, covered = np.array([0.8, 0.15, 18.0]), np.random.default_rng(0), []
@@ -54,7 +69,7 @@ def coverage(count: int = 200) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (gaps, published, coverage)}
+    parts = {part.__name__: part for part in (gaps, errors, published, coverage)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--count", type=int, help="seeds, draws or records")

@@ -100,13 +100,14 @@ def series(y):
 
 @dataclass(frozen=True)
 class Reference:
-    """``likelihood(y, *theta)`` is exact, and reaches ``maximum`` at ``optimum``."""
+    """``likelihood(y, *theta)`` is exact, and reaches ``maximum`` at ``optimum``, where its Hessian gives ``stderr``."""
 
     file: str
     model: Callable[[], sysid.StateSpace]
     likelihood: Callable[..., float]
     optimum: tuple
     maximum: float
+    stderr: tuple
     skipped_rows: int = 0
 
     def y(self):
@@ -121,9 +122,23 @@ class Reference:
 
 
 STATE_SPACE = {
-    "omxs30": Reference("omxs30.csv", Volatility, volatility_likelihood, (0.9814, 0.1113, 0.9377), -691.870),
-    "nile": Reference("nile.csv", Level, level_likelihood, (15098.5, 1469.18), -632.546, skipped_rows=1),
+    "omxs30": Reference(
+        "omxs30.csv",
+        Volatility,
+        volatility_likelihood,
+        (0.9814, 0.1113, 0.9377),
+        -691.870,
+        (0.01397, 0.04285, 0.1198),
+    ),
+    "nile": Reference(
+        "nile.csv", Level, level_likelihood, (15098.5, 1469.18), -632.546, (3146, 1280), skipped_rows=1
+    ),
     "earthquakes": Reference(
-        "earthquakes.csv", Counts, counts_likelihood, (0.8779, 0.1348, 18.177), -352.824
+        "earthquakes.csv",
+        Counts,
+        counts_likelihood,
+        (0.8779, 0.1348, 18.177),
+        -352.824,
+        (0.0586, 0.02657, 1.839),
     ),
 }

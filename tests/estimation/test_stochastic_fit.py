@@ -52,6 +52,33 @@ def test_standard_errors_match_the_exact_curvature():
     assert [value.item() for value in result.stderr.values()] == pytest.approx(exact, rel=0.2)
 
 
+@pytest.mark.parametrize("seed", [8, 12])  # these searches end well below the maximum
+def test_standard_errors_of_a_lopsided_likelihood_do_not_depend_on_where_the_search_ends(seed):
+    reference = STATE_SPACE["omxs30"]
+    result = sysid.fit(reference.model(), reference.data(), max_evaluations=100, seed=seed)
+    assert result.converged
+    assert result.to_frame()["stderr"].tolist() == pytest.approx(reference.stderr, rel=0.2)
+
+
+class Seasonal(Level):
+    """Any wrong period is explained nearly as well by a noisier walk, which makes a wide second optimum."""
+
+    def __init__(self):
+        super().__init__()
+        self.noise.requires_grad_(False).fill_(120**2)
+        self.period, self.size = sysid.Parameter(bounds=(4, 30)), sysid.Parameter(bounds=(0, 800))
+
+    def observe(self, t, x):
+        return super().observe(t, x + self.size * torch.sin(2 * torch.pi * t / self.period))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_narrow_optimum_is_found_beside_a_wide_one(seed):
+    y = walk(150) + 160 * np.sin(2 * np.pi * np.arange(150) / 11)
+    result = sysid.fit(Seasonal(), series(y), seed=seed)
+    assert result.converged and result.params["period"].item() == pytest.approx(11, abs=0.1)
+
+
 def test_a_noisy_filter_gets_more_particles():
     y, model = walk(200), Level()
     result = sysid.fit(model, series(y), particles=15, seed=0)

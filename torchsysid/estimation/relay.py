@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,9 @@ from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.filtering.runs import Request
 from torchsysid.models.ode import ODE
 from torchsysid.ode.engine import Engine, Expansion, Work
+
+#: Into how many jobs the filters of one call are split, since each job ships the model.
+MOST_JOBS = 64
 
 
 class RelayedProblem(Problem):
@@ -47,14 +51,12 @@ class RelayedProblem(Problem):
 
     def _filtered(self, request: Request, supervisor: Supervisor) -> Tensor:
         shipped = supervisor.shipped
-        if (
-            shipped is None or self.engine != "compiled"
-        ):  # in torch, a filter's noise depends on its neighbours
+        # In torch, a filter's noise depends on its neighbours.
+        if shipped is None or self.engine != "compiled":
             return _losses(self, request)
-        jobs = [
-            request._replace(local=request.local[k : k + 1].clone(), keys=request.keys[k : k + 1])
-            for k in range(len(request.local))
-        ]
+        size = math.ceil(len(request.local) / MOST_JOBS)
+        shares = (slice(first, first + size) for first in range(0, len(request.local), size))
+        jobs = [request._replace(local=request.local[s].clone(), keys=request.keys[s]) for s in shares]
         parts = list(
             in_order(supervisor.executor, partial(_on_worker, shipped), jobs, lambda: supervisor.spend(0))
         )

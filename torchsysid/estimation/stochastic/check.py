@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from torchsysid.estimation.problem import Problem
-from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, coefficients, measure_bowl
+from torchsysid.estimation.stochastic import lopsided
+from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, measure_bowl
 from torchsysid.optim.gaussian_process.region import Region
+from torchsysid.optim.quadratic import coefficients
 
 Loss = Callable[[Tensor], Tensor]
 
 RUNS = 24
 MOST_NOISE = 1.2  # the largest standard deviation of one run's log-likelihood that is put up with
 MOST_PARTICLES = 100_000
+_FAR = 2.0  # a gain from which the estimate is plainly on a slope, and no closer look is taken
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,16 @@ class Curvature:
         undetermined: ``[n]``. The loss hardly depends on these entries, or on a combination of them.
         covariance: ``[n, n]``, zero for both kinds.
         gain: how much lower the loss seems to be nearby. Infinite where that could not be measured.
+        minimum: ``[n]``, where that lower loss is, if it was located. ``covariance`` then belongs to it.
+        doubt: the gain that is expected to remain there.
     """
 
     on_bound: Tensor
     undetermined: Tensor
     covariance: Tensor
     gain: float
+    minimum: Tensor | None = None
+    doubt: float = math.inf
 
 
 def curvature_at(
@@ -88,14 +95,7 @@ def curvature_at(
 ) -> Curvature:
     """Measure the loss about one standard error around ``estimate``. ``deviations`` is a guess at that."""
     (lower, upper), n = limits, len(estimate)
-    clearance = torch.minimum(estimate - lower, upper - estimate)
-    near_lower = clearance == estimate - lower
-    on_bound = clearance < 0.05 * deviations.width.clamp(max=0.2)
-    for entry in on_bound.nonzero()[:, 0]:  # an entry without effect may have drifted there
-        across = estimate.repeat(RUNS // 3, 1)
-        across[:, entry] += 0.9 if near_lower[entry] else -0.9
-        change = Repeats(loss(across.clamp(lower, upper))).loss - repeats.loss
-        on_bound[entry] = abs(change) > 0.1 + 1.5 * min(repeats.noise, 3.0)
+    on_bound = _on_bound(loss, estimate, repeats, limits, deviations)
     covariance, inner = estimate.new_zeros(n, n), (~on_bound).nonzero()[:, 0]
     if repeats.loss == math.inf or len(inner) > MOST_ENTRIES:
         return Curvature(on_bound, ~on_bound, covariance, math.inf)
@@ -103,21 +103,51 @@ def curvature_at(
         return Curvature(on_bound, ~on_bound, covariance, 0.0)
 
     # A likelihood often bends sharply at a bound, so keep off it. Move inwards if that leaves no room.
+    clearance = torch.minimum(estimate - lower, upper - estimate)
     room = torch.maximum(0.7 * clearance, deviations.width.clamp(max=0.1)).clamp(max=10)[inner]
-    centre = estimate[inner].clamp(lower[inner] + room, upper[inner] - room)
+    start = estimate[inner]
+    centre = start.clamp(lower[inner] + room, upper[inner] - room)
+    points, losses = [start.expand(len(repeats.losses), -1)], [repeats.losses]
 
-    def inner_loss(points: Tensor) -> Tensor:
-        return loss(estimate.repeat(len(points), 1).index_copy(1, inner, points))
+    def inner_loss(added: Tensor) -> Tensor:
+        points.append(added)
+        losses.append(loss(estimate.repeat(len(added), 1).index_copy(1, inner, added)))
+        return losses[-1]
 
-    moved = not torch.equal(centre, estimate[inner])
-    at_centre = inner_loss(centre.expand(RUNS, -1)) if moved else repeats.losses
-    rise = max(0.3, 3 * min(repeats.noise, 3.0))
+    at_centre = repeats.losses if torch.equal(centre, start) else inner_loss(centre.expand(RUNS, -1))
+    noise = min(repeats.noise, 3.0)
+    rise = max(0.3, 3 * noise)
     axes = Region(centre, deviations.shape[inner][:, inner]).root * math.sqrt(2 * rise)
     least = 10 * coefficients(len(inner))
     bowl = measure_bowl(inner_loss, centre, at_centre, axes, room, rise, least, generator)
     if bowl is None:
         return Curvature(on_bound, ~on_bound, covariance, math.inf)
-    known = ~bowl.undetermined
-    covariance[inner[:, None], inner] = bowl.covariance * known * known[:, None]
+    known, gain = ~bowl.undetermined, bowl.seen_from(start - centre).gain
     undetermined = torch.zeros_like(on_bound).index_copy(0, inner, ~known)
-    return Curvature(on_bound, undetermined, covariance, bowl.seen_from(estimate[inner] - centre).gain)
+    covariance[inner[:, None], inner] = bowl.covariance * known * known[:, None]
+    if len(inner) <= lopsided.MOST_ENTRIES and gain < _FAR:
+        runs, ends = (torch.cat(points), torch.cat(losses)), (lower[inner], upper[inner])
+        found = lopsided.measure_minimum(
+            inner_loss, start, bowl.least_covariance, runs, noise, ends, generator
+        )
+        if found is not None:
+            covariance[inner[:, None], inner] = found.covariance
+            minimum = estimate.index_copy(0, inner, found.point)
+            return Curvature(
+                on_bound, torch.zeros_like(on_bound), covariance, found.gain, minimum, found.doubt
+            )
+    return Curvature(on_bound, undetermined, covariance, gain)
+
+
+def _on_bound(
+    loss: Loss, estimate: Tensor, repeats: Repeats, limits: tuple[Tensor, Tensor], deviations: Region
+) -> Tensor:
+    """``[n]``: the entries that lie on a bound and matter. One without effect may have drifted there."""
+    below, above = estimate - limits[0], limits[1] - estimate
+    on_bound = torch.minimum(below, above) < 0.05 * deviations.width.clamp(max=0.2)
+    for entry in on_bound.nonzero()[:, 0]:
+        across = estimate.repeat(RUNS // 3, 1)
+        across[:, entry] += 0.9 if below[entry] <= above[entry] else -0.9
+        change = Repeats(loss(across.clamp(*limits))).loss - repeats.loss
+        on_bound[entry] = abs(change) > 0.1 + 1.5 * min(repeats.noise, 3.0)
+    return on_bound

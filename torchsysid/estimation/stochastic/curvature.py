@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torchsysid.optim.quadratic import coefficients
+
 MOST_ENTRIES = 50  # the regression's memory grows with the fourth power of their number
 _ROUNDS = 15
 
@@ -31,13 +33,23 @@ class Bowl:
     @property
     def flat(self) -> Tensor:
         """``[n]``: the axes along which the curvature is lost in the noise."""
-        return self.curvature <= max(2.5 * self.error, 1e-3)
+        return self.curvature <= self._visible
 
     @property
     def covariance(self) -> Tensor:
         """The inverse Hessian in the coordinates of ``centre``, with the flat axes left out."""
         deviations = self.axes[~self.flat] / self.curvature[~self.flat, None].sqrt()
         return deviations.T @ deviations
+
+    @property
+    def least_covariance(self) -> Tensor:
+        """The same with the flat axes left in, at the most curvature that the noise could hide."""
+        deviations = self.axes / self.curvature.clamp(min=self._visible)[:, None].sqrt()
+        return deviations.T @ deviations
+
+    @property
+    def _visible(self) -> float:
+        return max(2.5 * self.error, 1e-3)
 
     @property
     def undetermined(self) -> Tensor:
@@ -55,11 +67,6 @@ class Bowl:
         """The same quadratic around a centre moved by ``offset``."""
         z = torch.linalg.solve(self.axes.T, offset)
         return replace(self, slope=self.slope + self.curvature * z)
-
-
-def coefficients(n: int) -> int:
-    """How many numbers make a quadratic in ``n`` entries."""
-    return (n + 1) * (n + 2) // 2
 
 
 def measure_bowl(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ from torchsysid.optim.gaussian_process.search import Search, Settings
 #: difference between two searches that agree.
 WORTHWHILE, UNCONVERGED, AGREEMENT = 0.1, 0.5, 1.0
 MOST_SEARCHES, MOST_EXTENSIONS, MOST_STAGES = 3, 4, 10
+#: The reach of a local search, as a share of the box.
+NEARBY = 0.1
 #: Where there is no noise, an improvement counts if it is more than this share of the loss.
 PROGRESS = 1e-6
 
@@ -61,39 +64,65 @@ def fit_noisily(
 
 
 def _by_gpo(searcher: Searcher, local: bool) -> Finding:
-    """Independent searches until two agree. The best goes on while fresh runs show a slope."""
-    monitor, allowance, likelihood = searcher.monitor, searcher.allowance, searcher.problem.filter
-
-    def finish(search: Search, count: int) -> _End:
-        search = searcher.climb(search, count)
-        particles = likelihood.particles
-        return _End(search, _repeats(searcher, search.estimate), particles)
-
-    ends: list[_End] = []
-    for _ in range(1 if local else MOST_SEARCHES):
-        ends.append(finish(searcher.new_search(0.1 if local else 1.0), allowance))
-        ends.sort(key=lambda end: end.repeats.loss)
-        searcher.quiet = False
-        searcher.report(ends[0].search.estimate, ends[0].repeats.loss)
-        searcher.quiet = True
-        if _agreeing(ends) > 1 or monitor.remaining < allowance or ends[0].repeats.loss == math.inf:
-            break
-
-    agreed, searcher.quiet = _agreeing(ends), False
+    """The best of independent searches goes on while fresh runs show a slope."""
+    ends = _independent_searches(searcher, local)
+    agreed, monitor = _agreeing(ends), searcher.monitor
     for extension in range(MOST_EXTENSIONS + 1):
-        search, repeats, particles = ends[0]
-        searcher.latest = search
-        deviations = Region(search.centre, search.shape / (2 * min(search.level, 1e4)))
-        curvature = _curvature(searcher, search.estimate, repeats, deviations)
+        search = searcher.latest = ends[0].search
+        estimate, repeats, curvature = _examined(searcher, search, ends[0].repeats)
         zoomed = search.level < 5 or search.noise_limited
         settled = zoomed and curvature.gain < WORTHWHILE * max(1, repeats.noise / 0.5)
         if settled or repeats.loss == math.inf or extension == MOST_EXTENSIONS or not monitor.remaining:
             break
-        ends[0] = finish(search if particles == likelihood.particles else search.afresh(), allowance // 2)
-    finding = _judged(searcher, search.estimate, repeats, curvature, zoomed)
+        search = search if ends[0].particles == searcher.problem.filter.particles else search.afresh()
+        ends[0] = _finish(searcher, search, searcher.allowance // 2)
+    finding = _judged(searcher, estimate, repeats, curvature, zoomed)
     if finding.converged and agreed < min(len(ends), 2):
         finding = finding._replace(message=f"{finding.message}, but no other search found this maximum")
     return finding._replace(ends=tuple(sorted(end.repeats.loss for end in ends)), agreed=agreed)
+
+
+def _independent_searches(searcher: Searcher, local: bool) -> list[_End]:
+    """Until two agree, and one more if a survey of the box finds a better place. The best comes first."""
+    monitor, allowance, ends = searcher.monitor, searcher.allowance, list[_End]()
+
+    def add(search: Search) -> None:
+        ends.append(_finish(searcher, search, allowance))
+        ends.sort(key=lambda end: end.repeats.loss)
+        searcher.quiet = False
+        searcher.report(ends[0].search.estimate, ends[0].repeats.loss)
+        searcher.quiet = True
+
+    def may_go_on(searches: int) -> bool:
+        return not local and monitor.remaining >= searches * allowance and ends[0].repeats.loss < math.inf
+
+    add(searcher.new_search(NEARBY if local else 1.0))
+    while may_go_on(1) and _agreeing(ends) < 2 and len(ends) < MOST_SEARCHES:
+        add(searcher.new_search())
+    if may_go_on(2):  # searches agree on a wide optimum as readily as on the best one
+        point, loss = searcher.best_surveyed()
+        if loss < ends[0].repeats.loss - AGREEMENT - ends[0].repeats.noise:
+            add(searcher.new_search(NEARBY, point))
+    searcher.quiet = False
+    return ends
+
+
+def _finish(searcher: Searcher, search: Search, count: int) -> _End:
+    search = searcher.climb(search, count)
+    particles = searcher.problem.filter.particles
+    return _End(search, _repeats(searcher, search.estimate), particles)
+
+
+def _examined(searcher: Searcher, search: Search, repeats: Repeats) -> tuple[Tensor, Repeats, Curvature]:
+    """The estimate, after a move to the minimum that the measurement of the curvature has located."""
+    deviations = Region(search.centre, search.shape / (2 * min(search.level, 1e4)))
+    curvature = _curvature(searcher, search.estimate, repeats, deviations)
+    # Under a budget, runs that do not count against it must not improve the estimate.
+    if curvature.minimum is not None and searcher.monitor.max_evaluations is None:
+        there = _repeats(searcher, curvature.minimum)
+        if there.loss < repeats.loss + 3 * math.hypot(there.error, repeats.error):
+            return curvature.minimum, there, replace(curvature, gain=curvature.doubt)
+    return search.estimate, repeats, curvature
 
 
 def _agreeing(ends: list[_End]) -> int:
@@ -189,7 +218,8 @@ def _judged(
     }
     # On a slope, the curvature says nothing about errors, and its absence nothing about identifiability.
     if converged or (curvature.gain < 4 * UNCONVERGED and not curvature.undetermined.any()):
-        slope = searcher.box.slope(theta)
+        measured_at = theta if curvature.minimum is None else searcher.box.from_unit(curvature.minimum)
+        slope = searcher.box.slope(measured_at)
         details["covariance"] = curvature.covariance * slope * slope[:, None]
         details.update(on_bound=curvature.on_bound, undetermined=curvature.undetermined)
     return Finding(theta, converged, message, (repeats.loss,), 1, details)

@@ -17,6 +17,7 @@ from torchsysid.core.parameter import Parameter
 from torchsysid.estimation.monitor import Monitor
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.stochastic.check import MOST_NOISE, RUNS, Repeats, add_particles
+from torchsysid.estimation.stochastic.survey import survey
 from torchsysid.models.ode import ODE
 from torchsysid.optim.gaussian_process.search import Search, Settings
 
@@ -67,8 +68,30 @@ class Searcher:
             self.monitor.loss = math.inf
             self.monitor.offer(theta.to(self.problem.free.device), loss)
 
-    def new_search(self, reach: float = 1.0) -> Search:
-        return Search.begin(self.start, self.lower, self.upper, self.settings, self.generator, reach)
+    def new_search(self, reach: float = 1.0, start: Tensor | None = None) -> Search:
+        start = self.start if start is None else start
+        return Search.begin(start, self.lower, self.upper, self.settings, self.generator, reach)
+
+    def best_surveyed(self) -> tuple[Tensor, float]:
+        """The best point of a survey of the box, and its loss.
+
+        The survey's filters have a tenth of the particles, and count against the budget in proportion.
+        """
+        likelihood, particles = self.problem.filter, self.problem.filter.particles
+        few = max(particles // 10, min(particles, 30))
+
+        def rough(points: Tensor) -> Tensor:
+            self.monitor.spend(math.ceil(len(points) * few / particles))
+            return self.check(points)
+
+        low, high = self.lower.clamp(min=0), self.upper.clamp(max=1)  # an open end reaches no further
+        likelihood.particles = few
+        try:
+            points = survey(rough, low, high, self.allowance * particles // few, self.generator)
+        finally:
+            likelihood.particles = particles
+        losses = self.score(points)
+        return points[losses.argmin()], losses.min().item()
 
     def advance(self, search: Search, most: int) -> None:
         """One round of GPO, of ``most`` evaluations or fewer."""

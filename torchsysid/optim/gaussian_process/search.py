@@ -87,7 +87,7 @@ class Search:
         reach = torch.where(closed, 1.0, 0.5) * (torch.zeros_like(start) + reach)
         low, high = (start - reach).clamp(min=lower), (start + reach).clamp(max=upper)
         count = settings.initial or min(6 + 3 * len(start), 100)
-        queue = torch.cat([start[None], torch.lerp(low, high, _sobol(count, len(start), generator)[1:])])
+        queue = torch.cat([start[None], torch.lerp(low, high, sobol(count, len(start), generator)[1:])])
         shape = torch.diag(len(start) * ((high - low) / 2).square() + 1e-26)
         nothing = queue[:0], queue[:0, 0]
         return cls(lower, upper, start, *nothing, queue, (low + high) / 2, shape, *nothing)
@@ -221,7 +221,7 @@ class Search:
     def _scatter(self, count: int, generator: torch.Generator) -> None:
         """Go on without a model: fill the region, and try at all distances from the best point, if any."""
         n = len(self.lower)
-        queue = self.centre + (2 * _sobol(count, n, generator) - 1) * (self.shape.diagonal() / n).sqrt()
+        queue = self.centre + (2 * sobol(count, n, generator) - 1) * (self.shape.diagonal() / n).sqrt()
         if self.losses.isfinite().any():
             self.estimate, self.loss = self.points[self.losses.argmin()], self.losses.min().item()
             closeness = queue.new_empty(count, 1).uniform_(-6, 1, generator=generator).clamp(max=0).exp()
@@ -245,7 +245,8 @@ def _lowest_bounds(
     return chosen
 
 
-def _sobol(count: int, n: int, generator: torch.Generator) -> Tensor:
+def sobol(count: int, n: int, generator: torch.Generator) -> Tensor:
+    """``[count, n]`` points that fill the unit box evenly."""
     with torch.device("cpu"):
         seed = int(torch.randint(2**62, (), generator=generator))
         return torch.quasirandom.SobolEngine(n, scramble=True, seed=seed).draw(count, dtype=torch.float64)
