@@ -46,6 +46,10 @@ class Volatility(sysid.StateSpace):
         )
 
     @staticmethod
+    def density_in_jax(p, x, new):
+        return norm.logpdf(new, p[0] * x, p[1])
+
+    @staticmethod
     def in_particles(p):
         from particles.state_space_models import StochVol
 
@@ -80,6 +84,10 @@ class Cascade(sysid.StateSpace):
             ),
             lambda x, y: norm.logpdf(y[0], x[:, -1], 0.5),
         )
+
+    @staticmethod
+    def density_in_jax(p, x, new):
+        return norm.logpdf(new, p[0] * x + 0.25 * jnp.tanh(jnp.roll(x, 1, -1)), p[1]).sum(-1)
 
     @staticmethod
     def in_particles(p):

@@ -100,7 +100,7 @@ def series(y):
 
 @dataclass(frozen=True)
 class Reference:
-    """``likelihood(y, *theta)`` is exact, and reaches ``maximum`` at ``optimum``, where its Hessian gives ``stderr``."""
+    """``likelihood(y, *theta)`` is exact, and reaches ``maximum`` at ``optimum``, with the errors ``stderr``."""
 
     file: str
     model: Callable[[], sysid.StateSpace]

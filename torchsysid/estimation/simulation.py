@@ -57,7 +57,7 @@ def simulate(
     else:
         from torchsysid.filtering.simulation import simulate_states
 
-        columns = simulate_states(model, data, seed)
+        columns = simulate_states(model, data, seed, engine)
     return data.index_frame(columns)
 
 

@@ -20,7 +20,7 @@ AT_ONCE_ELSEWHERE = 2**22
 
 def run(step: Step, series: Series, request: Request) -> Runs:
     """Filter the experiments one after the other, and the candidates side by side."""
-    runs = Runs.blank(request, series.offsets, step.shape.numel())
+    runs = Runs.blank(request, series.offsets, step.blank().numel())
     size = max(1, AT_ONCE.get(request.local.device.type, AT_ONCE_ELSEWHERE) // request.particles)
     size = 1 if request.apart else size
     for first in range(0, len(request.local), size):
@@ -44,7 +44,8 @@ def _filter(
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """For each row its log-likelihood, and the particles' normalised log weights, parents and states."""
     step, count, local = population.step, request.particles, population.local
-    x = local.new_zeros((len(local), count, *step.shape), dtype=step.dtype)
+    blank = step.blank()
+    x = local.new_zeros((len(local), count, *blank.shape), dtype=blank.dtype)
     log_weights = local.new_full(x.shape[:2], -math.log(count))
     themselves = torch.arange(count, device=x.device).expand_as(log_weights)
     for t, index in enumerate(series.rows(experiment)):

@@ -12,7 +12,6 @@ from torch import Tensor
 from torchsysid.core.free import FreeParameters
 from torchsysid.data import Data
 from torchsysid.filtering.likelihood import FilterLikelihood
-from torchsysid.filtering.population import Population
 from torchsysid.filtering.runs import HISTORY, ROWS
 from torchsysid.filtering.smoother import Smoothed, smooth
 from torchsysid.models.state_space import StateSpace
@@ -108,12 +107,8 @@ class Filtered:
         step, runs = self._likelihood.run(request)
         if not torch.allclose(runs.log_likelihood, self._terms) and not step.foreign_noise:
             raise RuntimeError("the model has changed since it was filtered. Call particle_filter again")
-        parts = []
-        for history, local, keys in zip(runs.history, request.local, request.keys, strict=True):
-            for e, key in enumerate(keys.tolist()):
-                population, rows = Population(step, local[e, None], key + 1), series.rows(e)
-                parts.append(smooth(population, series, e, history[rows.start : rows.stop], float(level)))
-        summary = self._arranged(torch.cat(parts).reshape(len(request.local), len(series.table), -1))
+        engine = self._likelihood.last_engine
+        summary = self._arranged(smooth(step, series, request, runs.history, float(level), engine))
         states = summary[..., 1:].reshape(*summary.shape[:-1], 4, *step.shape).unbind(summary.ndim - 1)
         return Smoothed(*states, summary[..., 0])  # type: ignore[call-arg]
 

@@ -14,7 +14,7 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -33,6 +33,18 @@ _TRUSTED = sys.stdlib_module_names | {
     "numba",
     "matplotlib",
 }
+#: The methods of a user's classes that this package and torch call by name, besides the special ones.
+_CALLED = (
+    "initial",
+    "transition",
+    "observe",
+    "proposal",
+    "lookahead",
+    "forward",
+    "sample",
+    "rsample",
+    "log_prob",
+)
 
 
 class ForeignGenerators:
@@ -80,9 +92,8 @@ def varies(repeats_itself: Callable[[], bool]) -> bool:
 def _within_reach(start: object) -> Iterable[Any]:
     """Every container and instance that ``start`` holds or that its code names, at any depth."""
     found: dict[int, Any] = {}
-    modules: list[ModuleType] = []
-    names: set[str] = set()
-    waiting = [start]
+    namespaces: list[Mapping[str, Any]] = []  # of modules and classes, whose code counts once it is named
+    names, waiting = set(_CALLED), [start]
     while waiting:
         while waiting:
             value = waiting.pop()
@@ -96,13 +107,15 @@ def _within_reach(start: object) -> Iterable[Any]:
                     waiting += [*map(value.__globals__.get, used), *map(sys.modules.get, used)]
                     names |= used
             elif issubclass(kind, ModuleType):
-                modules += [] if _trusted(vars(value).get("__name__")) else [value]
+                if not _trusted(vars(value).get("__name__")):
+                    namespaces.append(vars(value))
             elif issubclass(kind, type):
-                waiting += [] if _trusted(value.__module__) else [*vars(value).values(), *value.__bases__]
+                if not _trusted(value.__module__):
+                    namespaces.append(vars(value))
+                    waiting += [*value.__bases__, *(v for k, v in vars(value).items() if k.endswith("__"))]
             elif not issubclass(kind, Tensor):
                 waiting += [kind, *filter(gc.is_tracked, gc.get_referents(value))]
-        # A module may be handed to code that names its attributes, so those of all the code count.
-        members = (vars(module)[name] for module in modules for name in names & vars(module).keys())
+        members = (space[name] for space in namespaces for name in names & space.keys())
         waiting = [member for member in members if id(member) not in found]
     return found.values()
 

@@ -33,6 +33,9 @@ class FilterLikelihood:
     any number of threads. ``particles`` and ``resample_below`` may be changed between calls.
     """
 
+    #: What is done to a particle, and whether the data's measurements are read.
+    kind, measured = Step, True
+
     def __init__(
         self,
         model: StateSpace,
@@ -47,7 +50,7 @@ class FilterLikelihood:
         if engine not in ("auto", "compiled", "torch"):
             raise ValueError(f"engine must be 'auto', 'compiled' or 'torch', not {engine!r}")
         self.model, self.free, self.particles, self.resample_below = model, free, particles, resample_below
-        self.series = Series(Declaration.of(model), data, free.device)
+        self.series = Series(Declaration.of(model), data, free.device, self.measured)
         self.stream = np.random.default_rng(None if seed is None else seed % 2**64)
         self._asked, self._warned = engine, False
         self.last_engine = ""
@@ -90,7 +93,7 @@ class FilterLikelihood:
         """Run the filters. The same request gives the same results."""
         traced = self._traced()
         if traced is None:
-            step = Step(self.model, self.free, self.series)
+            step = self.kind(self.model, self.free, self.series)
             runs = eager.run(step, self.series, request)
         else:
             target = cuda if request.local.is_cuda else cpu
@@ -141,13 +144,13 @@ class FilterLikelihood:
     def _traced(self) -> Traced | None:
         declared = Declaration.of(self.model)
         if declared != self.series.declared:
-            self.series = Series(declared, self.series.data, self.free.device)
+            self.series = Series(declared, self.series.data, self.free.device, self.measured)
         if self._asked == "torch":
             return None
         try:
             if self.free.device.type != "cpu":
                 require_cuda(self.free.device)
-            return Traced.of(self.model, self.free, self.series)
+            return Traced.of(self.model, self.free, self.series, self.kind)
         except Unsupported as reason:
             if self._asked == "compiled":
                 raise ValueError(f"{reason}. Rewrite that, or pass engine='torch'") from None

@@ -8,14 +8,22 @@ the ancestors are known, and they die out; so each row is read at the longest la
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.compiler.errors import Unsupported
+from torchsysid.filtering.compiled import cpu
+from torchsysid.filtering.compiled.traced import Traced
 from torchsysid.filtering.eager import systematic
 from torchsysid.filtering.population import Population
+from torchsysid.filtering.runs import Request
 from torchsysid.filtering.series import Series
+from torchsysid.filtering.step import Step
+from torchsysid.filtering.variants import Linking
 
 #: Metropolis steps for each path and row.
 TRIES = 4
@@ -38,48 +46,65 @@ class Smoothed(NamedTuple):
     ess: Tensor
 
 
-def smooth(population: Population, series: Series, experiment: int, history: Tensor, level: float) -> Tensor:
-    """``[rows, 1 + 4 * entries]``: the sample size, means, deviations, and the two ends of the bands."""
-    filtered, parents, states = history[:, 0].softmax(1), history[:, 1].long(), history[:, 2:].mT
-    enough = math.sqrt(filtered.shape[1])
-    weights = None
-    if population.step.has_density:
-        weights = _backward(population, series, experiment, filtered, parents, states)
+def smooth(
+    step: Step, series: Series, request: Request, history: Tensor, level: float, engine: str
+) -> Tensor:
+    """``[P, rows, 1 + 4 * entries]``: the sample size, means, deviations, and the two ends of the bands."""
+    filtered, enough = history[:, :, 0].softmax(-1), math.sqrt(request.particles)
+    generator = torch.Generator(history.device).manual_seed(int(request.keys[0, 0]) // 2)
+    weights, sizes = torch.zeros_like(filtered), torch.zeros_like(filtered[..., 0])
+    paths = systematic(filtered, torch.empty_like(filtered[..., :1]).uniform_(generator=generator))
+    if step.has_density:
+        paths = _backward(step, series, request._replace(keys=request.keys ^ 1), history, paths, engine)
+        weights.scatter_add_(-1, paths, weights.new_full((), 1 / request.particles).expand_as(weights))
+        last = torch.from_numpy(series.offsets[1:] - 1)
+        weights[:, last] = filtered[:, last]
+        sizes = _size(weights)
     # A transition with hardly any noise refuses every other ancestor.
-    if weights is None or _size(weights).quantile(0.1) < enough:
-        lagged = _lagged(filtered, parents, enough)
-        weights = (
-            lagged if weights is None else torch.where(_size(weights)[:, None] < enough, lagged, weights)
-        )
-    return torch.stack([_summary(*row, level) for row in zip(weights, states, strict=True)])
+    thin = (sizes < enough).numpy(force=True)
+    shares = np.add.reduceat(thin.astype(float), series.offsets[:-1], axis=1) / np.diff(series.offsets)
+    for candidate, experiment in np.argwhere(shares >= 0.1):
+        rows = candidate, slice(*series.offsets[experiment : experiment + 2])
+        lagged = _lagged(filtered[rows], history[rows][:, 1].long(), enough)
+        weights[rows] = torch.where(sizes[rows][:, None] < enough, lagged, weights[rows])
+        paths[rows] = systematic(weights[rows], torch.full_like(lagged[:, :1], 0.5))
+    entries = [_summary(states, weights, paths, level) for states in history[:, :, 2:].unbind(2)]
+    return torch.cat([_size(weights)[..., None], torch.stack(entries, -1).flatten(-2)], -1)
 
 
 def _backward(
-    population: Population, series: Series, experiment: int, filtered: Tensor, parents: Tensor, states: Tensor
+    step: Step, series: Series, request: Request, history: Tensor, draws: Tensor, engine: str
 ) -> Tensor:
-    """``[rows, particles]``: the share of the paths that pass through each particle."""
-    step, count = population.step, filtered.shape[1]
-    weights = torch.zeros_like(filtered)
-    weights[-1] = filtered[-1]
-    chosen = systematic(filtered[-1], population.uniform(1))
-    for t in range(len(filtered) - 1, 0, -1):
-        others = torch.multinomial(filtered[t - 1], TRIES * count, True, generator=population.generator)
-        options = torch.cat([parents[t, chosen], others])
-        pairs = states[t - 1, options], states[t, chosen.repeat(1 + TRIES)]
-        (scores,) = population(
-            step.density,
-            series.row(experiment, t),
-            *(x.reshape(1, -1, *step.shape).to(step.dtype) for x in pairs),
-        )
+    """``[P, rows, paths]``: the particle of each path in each row. ``draws`` is the same for the filter."""
+    if engine == "compiled" and history.is_cpu:
+        with suppress(Unsupported):  # the filter may have compiled without the transition's density
+            traced, paths = Traced.of(step.model_itself, step.free, series, Linking), draws.double()
+            cpu.backward(traced, series, request, history, paths, TRIES)
+            return paths.long()
+    for (candidate, experiment), key in np.ndenumerate(request.keys):
+        rows = candidate, slice(*series.offsets[experiment : experiment + 2])
+        population = Population(step, request.local[candidate, experiment, None], int(key))
+        _backward_in_torch(population, series, experiment, history[rows], draws[rows])
+    return draws
+
+
+def _backward_in_torch(
+    population: Population, series: Series, experiment: int, history: Tensor, paths: Tensor
+) -> None:
+    """Turn ``paths``, ``[rows, particles]``, from the filter's draws into the smoother's."""
+    step, count, states = population.step, paths.shape[1], history[:, 2:].mT
+    for t in range(len(paths) - 1, 0, -1):
+        others = paths[t - 1, (population.uniform(TRIES * count) * count).long()]
+        options = torch.cat([history[t, 1, paths[t]].long(), others])
+        pairs = states[t - 1, options], states[t, paths[t].repeat(1 + TRIES)]
+        before, after = (x.reshape(1, -1, *step.shape).to(step.dtype) for x in pairs)
+        (scores,) = population(step.density, series.row(experiment, t), before, after)
         options, scores = options.view(-1, count), scores.view(-1, count)
         chosen, score = options[0], scores[0]
-        for option, other, chance in zip(
-            options[1:], scores[1:], population.uniform(TRIES, count), strict=True
-        ):
-            better = chance.log() < other - score
+        for option, other in zip(options[1:], scores[1:], strict=True):
+            better = population.uniform(count).log() < other - score
             chosen, score = torch.where(better, option, chosen), torch.where(better, other, score)
-        weights[t - 1] = torch.bincount(chosen, minlength=count).double() / count
-    return weights
+        paths[t - 1] = chosen
 
 
 def _lagged(filtered: Tensor, parents: Tensor, enough: float) -> Tensor:
@@ -105,11 +130,12 @@ def _size(weights: Tensor) -> Tensor:
     return 1 / weights.square().sum(-1)
 
 
-def _summary(weights: Tensor, states: Tensor, level: float) -> Tensor:
-    states, weights = states[weights > 0].T, weights[weights > 0]
-    mean = states @ weights
-    deviation = ((states - mean[:, None]).square() @ weights).sqrt()
-    values, order = states.contiguous().sort(1)
-    tails = weights.new_tensor([(1 - level) / 2, (1 + level) / 2]).repeat(len(states), 1)
-    ends = torch.searchsorted(weights[order].cumsum(1), tails).clamp(max=len(weights) - 1)
-    return torch.cat([_size(weights)[None], mean, deviation, *values.gather(1, ends).T])
+def _summary(states: Tensor, weights: Tensor, paths: Tensor, level: float) -> Tensor:
+    """``[P, rows, 4]`` for one entry. The band comes from the paths, which have equal weights."""
+    states = states.nan_to_num(0.0, 0.0, 0.0)  # of particles without weight
+    mean = torch.linalg.vecdot(states, weights)
+    deviation = torch.linalg.vecdot((states - mean[..., None]).square_(), weights).sqrt()
+    ranked = np.sort(states.gather(-1, paths).numpy(force=True))  # many times faster than torch's sort
+    outside = int((1 - level) / 2 * paths.shape[-1])
+    ends = torch.from_numpy(ranked[..., [outside, -1 - outside]]).to(mean.device)
+    return torch.cat([mean[..., None], deviation[..., None], ends], -1)

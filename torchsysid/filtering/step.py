@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,7 +39,9 @@ class Step:
     """
 
     def __init__(self, model: StateSpace, free: FreeParameters, series: Series) -> None:
-        self.model: Any = weakref.proxy(model)  # a step is cached for as long as its model lives
+        # A step is cached for as long as its model lives, and must not keep it alive.
+        self.model: Any = weakref.proxy(model)
+        self._itself = weakref.ref(model)
         self.free, self.declared = free, series.declared
         t, y, u = series.row(0, 0)
         local = free.local(free.values()[None], torch.zeros(1, dtype=torch.int64))[0]
@@ -52,7 +55,6 @@ class Step:
             self.weigh(t, torch.ones_like(y), u, self._state(second, "transition"))
         self.has_density = isinstance(law, Distribution)
         self.foreign_noise, self.rejection = False, ""
-        self.foreign = ForeignGenerators(model)
         self.audited: set[tuple[str, int]] = set()
         if self.declared.guided and not self.has_density:
             raise TypeError(
@@ -65,10 +67,36 @@ class Step:
             )
 
     @property
+    def model_itself(self) -> Any:
+        """The model, where ``model`` is a proxy for it."""
+        return self._itself()
+
+    @cached_property
+    def foreign(self) -> ForeignGenerators:
+        """The generators besides torch's that the model could draw from."""
+        return ForeignGenerators(self.model_itself)
+
+    @property
     def names(self) -> tuple[str, ...]:
         """One name for each entry of the state."""
         count = self.shape.numel()
         return self.declared.states or (("x",) if count == 1 else tuple(f"x[{k}]" for k in range(count)))
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the state's entries and then of the outputs, all different."""
+        outputs = self.declared.outputs
+        return [*(f"{name}_state" if name in outputs else name for name in self.names), *outputs]
+
+    def blank(self) -> Tensor:
+        """Zeros in the form of what a particle carries."""
+        return torch.zeros(self.shape, dtype=self.dtype, device="cpu")
+
+    def pieces(self) -> dict[str, Piece]:
+        """Those that the model's filter needs, by their names in a compiled program."""
+        names = ["start", "move", "weigh"]
+        names += ["guide"] * self.declared.guided + ["foresee"] * self.declared.auxiliary
+        return {name: getattr(self, name) for name in names}
 
     def start(self, t: Tensor, y: Tensor, u: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The first state. ``x`` is ignored."""
@@ -112,9 +140,8 @@ class Step:
 
     def _call(self, method: str, u: Tensor, *args: Tensor) -> Any:
         # Copies, because a simulator may well update its arguments in place.
-        return getattr(self.model, method)(
-            *(arg.clone() for arg in (*args, *[u] * bool(self.declared.inputs)))
-        )
+        args = (*args, u) if self.declared.inputs else args
+        return getattr(self.model, method)(*(arg.clone() for arg in args))
 
     def _state(self, value: Tensor, method: str) -> Tensor:
         if value.numel() != self.shape.numel():

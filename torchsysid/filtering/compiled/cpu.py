@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from torchsysid.compiler import threads
 from torchsysid.compiler.elementwise import exp
@@ -14,7 +16,7 @@ from torchsysid.compiler.graph import blend, ordered, var
 from torchsysid.compiler.native import Routines, load_kernel, workspace
 from torchsysid.compiler.routine import Place
 from torchsysid.compiler.tracing import lock
-from torchsysid.filtering.compiled import kernel
+from torchsysid.filtering.compiled import backward_kernel, kernel
 from torchsysid.filtering.compiled.kernel import POOL, TILE, WIDTH, Layout
 from torchsysid.filtering.compiled.program import Program, Stage, routine_of
 from torchsysid.filtering.compiled.samplers import normal_pair
@@ -58,14 +60,57 @@ class _Code:
 
 
 def run(traced: Traced, series: Series, request: Request) -> Runs:
+    """Run the filters of the request."""
+    runs = Runs.blank(request, series.offsets, traced.program.states)
+    arrays = [plans_of(series), *(tensor.numpy() for tensor in vars(runs).values())]
+    filters = _load(kernel.filters, "ints floats floats floats floats float")
+    _launch(filters, traced, series, request, runs.summary.shape[1], arrays, request.resample_below)
+    return runs
+
+
+def backward(
+    traced: Traced, series: Series, request: Request, history: Tensor, paths: Tensor, tries: int
+) -> None:
+    """Turn ``paths``, contiguous floats ``[P, rows, particles]``, from the filter's draws into the smoother's."""
+    function = _load(backward_kernel.backward, "floats floats int")
+    arrays = [history.numpy(), paths.numpy()]
+    _launch(function, traced, series, request, paths.shape[1], arrays, tries, sweeps=2 * (1 + tries))
+
+
+def _launch(
+    function: Any,
+    traced: Traced,
+    series: Series,
+    request: Request,
+    rows_kept: int,
+    own: list[np.ndarray],
+    setting: float,
+    sweeps: int = 1,
+) -> None:
+    """Call a kernel for every filter, with the arguments that all take, its ``own`` arrays and a setting."""
     program = traced.program
     with lock:
         if "cpu" not in program.compiled:
             program.compiled["cpu"] = _Code(program)
-        code, filters = program.compiled["cpu"], _kernel()
-    runs = Runs.blank(request, series.offsets, program.states)
+    code = program.compiled["cpu"]
+    m, jobs = _layout(program, code, series, request, rows_kept), jobs_of(series, request.experiments)
+    arrays = [np.array(m, dtype=np.int64), code.routines.table, traced.constants, code.plans]
+    arrays += [series.table.numpy(), jobs, request.keys, request.local.numpy(), *own]
+    arrays = [np.ascontiguousarray(array) for array in arrays]
+    addresses = [array.ctypes.data for array in arrays]
+
+    def task(first: int, stop: int, flag: int) -> None:
+        w = workspace(m.records + 2 * m.padded * m.record, WIDTH)
+        function(first, stop, flag, w.ctypes.data, w.ctypes.data, *addresses, setting)
+
+    seconds = sweeps * len(request.local) * int(jobs[:, 1].sum()) * (1e-7 + request.particles * code.cost)
+    if request.keys.size:
+        threads.run(task, request.keys.size, seconds, 2 * seconds)
+
+
+def _layout(program: Program, code: _Code, series: Series, request: Request, rows_kept: int) -> Layout:
     blocks = -(-request.particles // WIDTH)
-    m = Layout(
+    return Layout(
         parameters=program.lengths["p"],
         columns=series.table.shape[1],
         states=program.states,
@@ -75,7 +120,7 @@ def run(traced: Traced, series: Series, request: Request) -> Runs:
         padded=-(-blocks // TILE) * TILE,
         experiments=len(request.experiments),
         keep=request.keep,
-        rows_kept=runs.summary.shape[1],
+        rows_kept=rows_kept,
         p=program.places["p"].offset,
         t=program.places["t"].offset,
         top=code.top,
@@ -86,30 +131,15 @@ def run(traced: Traced, series: Series, request: Request) -> Runs:
         make_normals=len(program.routines),
         make_weights=len(program.routines) + 1,
     )
-    jobs = jobs_of(series, request.experiments)
-    arrays = [np.array(m, dtype=np.int64), code.routines.table, traced.constants, code.plans]
-    arrays += [series.table.numpy(), plans_of(series), jobs, request.keys, request.local.numpy()]
-    arrays += [tensor.numpy() for tensor in vars(runs).values()]
-    arrays = [np.ascontiguousarray(array) for array in arrays]
-    addresses = [array.ctypes.data for array in arrays]
-
-    def task(first: int, stop: int, flag: int) -> None:
-        w = workspace(m.records + 2 * m.padded * m.record, WIDTH)
-        filters(first, stop, flag, w.ctypes.data, w.ctypes.data, *addresses, request.resample_below)
-
-    seconds = len(request.local) * int(jobs[:, 1].sum()) * (1e-7 + request.particles * code.cost)
-    if request.keys.size:
-        threads.run(task, request.keys.size, seconds, 2 * seconds)
-    return runs
 
 
 @cache
-def _kernel() -> Any:
+def _load(function: Callable[..., None], own_kinds: str) -> Any:
     def words() -> dict[str, Any]:
         from torchsysid.compiler.simd import reader
         from torchsysid.filtering.compiled.words import WORDS
 
         return {"read_layout": reader(Layout), **WORDS}
 
-    kinds = "int int ints lanes floats ints ints floats ints floats ints ints ints " + "floats " * 5 + "float"
-    return load_kernel(kernel.filters, kinds, words, width=WIDTH)
+    shared = "int int ints lanes floats ints ints floats ints floats ints ints floats"
+    return load_kernel(function, f"{shared} {own_kinds}", words, width=WIDTH)

@@ -75,23 +75,21 @@ def filters(
     c: Array,
     plans: Array,
     table: Array,
-    row_plans: Array,
     jobs: Array,
     keys: Array,
     local: Array,
+    row_plans: Array,
     log_likelihood: Array,
     failed_at: Array,
     summary: Array,
     history: Array,
     resample_below: float,
 ) -> None:
-    """Run the filters ``first`` to ``stop``. The arrays from ``keys`` on are a request's and its runs'."""
+    """Run the filters ``first`` to ``stop``. The arrays from ``log_likelihood`` on are those of ``Runs``."""
     m, memory = read_layout(layout), Memory(w, f, routines, c, plans)
     for number in range(first, stop):
         job = 3 * (number % m.experiments)
-        for k in range(m.parameters):
-            w[m.p + k] = spread(local[number * m.parameters + k], w[0])
-        call(routines, FOR_FILTER, w, c, 0)
+        enter_filter(m, memory, local, number)
         here, there = m.records, m.records + m.padded * m.record
         _level(m, w, here)
         noise = (keys[number], POOL)  # the counter, and how much of the pool is used
@@ -100,15 +98,12 @@ def filters(
             if cancelled(flag):
                 return
             row = jobs[job] + t
-            w[m.t] = spread(t, w[0])
-            for k in range(m.columns):
-                w[m.t + 1 + k] = spread(table[row * m.columns + k], w[0])
-            call(routines, FOR_ROW, w, c, 0)
+            enter_row(m, memory, table, row, t)
 
             foreseen = row_plans[2 * row + 1] > 0
             if foreseen:
-                top, noise = _sweep(m, memory, FORESEE, here, noise)
-                total, squares = _weigh(m, memory, here, top)
+                top, noise = sweep(m, memory, FORESEE, here, noise)
+                total, squares = weigh(m, memory, here, top)
             resampled = total * total < resample_below * m.particles * squares
             if resampled:
                 w[m.spare], noise = uniforms_at(noise[0], w), (noise[0] + _STRIDE, noise[1])
@@ -120,11 +115,11 @@ def filters(
                     at = here + block * m.record + m.states
                     w[at] = w[at + 1]
 
-            top, noise = _sweep(m, memory, row_plans[2 * row], here, noise)
+            top, noise = sweep(m, memory, row_plans[2 * row], here, noise)
             if not abs(top) < math.inf:
                 log_likelihood[number], failed_at[number] = -math.inf, t
                 break
-            total, squares = _weigh(m, memory, here, top)
+            total, squares = weigh(m, memory, here, top)
             term, mass = top + math.log(total / mass), total
             log_likelihood[number] += term
             out = ((number // m.experiments) * m.rows_kept + jobs[job + 2] + t) * (2 + m.states)
@@ -136,6 +131,23 @@ def filters(
                 _remember(m, memory, here, resampled, history, out * m.particles)
 
 
+def enter_row(m: Layout, memory: Memory, table: Array, row: int, t: int) -> None:
+    """Compute what all particles share in the table's ``row``, which is row ``t`` of its experiment."""
+    w = memory.w
+    w[m.t] = spread(t, w[0])
+    for k in range(m.columns):
+        w[m.t + 1 + k] = spread(table[row * m.columns + k], w[0])
+    call(memory.routines, FOR_ROW, w, memory.c, 0)
+
+
+def enter_filter(m: Layout, memory: Memory, local: Array, number: int) -> None:
+    """Compute what depends on the parameters alone."""
+    w = memory.w
+    for k in range(m.parameters):
+        w[m.p + k] = spread(local[number * m.parameters + k], w[0])
+    call(memory.routines, FOR_FILTER, w, memory.c, 0)
+
+
 def _level(m: Layout, w: Workspace, records: int) -> None:
     """Give the particles equal weights, and the padding none."""
     for block in range(m.padded):
@@ -144,7 +156,7 @@ def _level(m: Layout, w: Workspace, records: int) -> None:
         )
 
 
-def _sweep(
+def sweep(
     m: Layout, memory: Memory, plan: int, records: int, noise: tuple[int, int]
 ) -> tuple[float, tuple[int, int]]:
     """Take every particle through a plan. Returns the largest log weight, and the state of the noise."""
@@ -158,11 +170,11 @@ def _sweep(
             while pending < 0 or any_of(w[pending] > 0.0):
                 for k in range(plans[stage + 3]):
                     if used == POOL:
-                        counter, used = _uniforms(w, m.pool, POOL, counter), 0
+                        counter, used = uniforms(w, m.pool, POOL, counter), 0
                         call(memory.routines, m.make_normals, w, memory.c, 0)
                     w[plans[stage + 2] + k] = w[m.pool + used]
                     used += 1
-                counter = _uniforms(w, plans[stage + 4], plans[stage + 5], counter)
+                counter = uniforms(w, plans[stage + 4], plans[stage + 5], counter)
                 call(memory.routines, plans[stage], w, memory.c, at)
                 if pending < 0:
                     break
@@ -174,14 +186,15 @@ def _sweep(
     return largest, (counter, used)
 
 
-def _uniforms(w: Workspace, at: int, count: int, counter: int) -> int:
+def uniforms(w: Workspace, at: int, count: int, counter: int) -> int:
+    """Fill ``count`` entries from ``at`` with uniform noise, and return the new counter."""
     for k in range(count):
         w[at + k] = uniforms_at(counter, w)
         counter += _STRIDE
     return counter
 
 
-def _weigh(m: Layout, memory: Memory, records: int, top: float) -> tuple[float, float]:
+def weigh(m: Layout, memory: Memory, records: int, top: float) -> tuple[float, float]:
     """Take ``top`` from the log weights and store the weights. Returns their sum and sum of squares."""
     w = memory.w
     w[m.top] = spread(top, w[0])

@@ -22,25 +22,24 @@ from torchsysid.filtering.series import Series
 from torchsysid.filtering.step import Piece, Step
 from torchsysid.models.state_space import StateSpace
 
-_known: weakref.WeakKeyDictionary[StateSpace, Traced] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[StateSpace, dict[type[Step], Traced]] = weakref.WeakKeyDictionary()
 _scratch = torch.Generator()  # a trace's draws are thrown away
 
 
 class Traced:
     """A model as it was when traced: its ``step``, its ``program``, and the ``constants`` that this reads."""
 
-    def __init__(self, model: StateSpace, free: FreeParameters, series: Series) -> None:
+    def __init__(self, model: StateSpace, free: FreeParameters, series: Series, kind: type[Step]) -> None:
         self.signature = FreeParameters.signature(model), series.declared
-        self.step = step = Step(model, free, series)
+        self.step = step = kind(model, free, series)
         declared = series.declared
         lengths = {"p": free.index.shape[1], "y": len(declared.outputs), "u": len(declared.inputs)}
         p, y, u = (torch.ones(length, dtype=torch.float64, device="cpu") for length in lengths.values())
         inputs = {"t": p.new_ones((), dtype=torch.int64), "y": y, "u": u}
-        inputs["x"] = p.new_ones(step.shape, dtype=step.dtype)
-        names = ["start", "move", "weigh", *["guide"] * declared.guided, *["foresee"] * declared.auxiliary]
+        inputs["x"], pieces = step.blank() + 1, step.pieces()
         self._tracers = [
-            Tracer(_drawing(getattr(step, name)), inputs, p, free.stand_ins, step.model, random=True)
-            for name in names
+            Tracer(_drawing(piece), inputs, p, free.stand_ins, step.model, random=True)
+            for piece in pieces.values()
         ]
         traces: list[Trace] = []
 
@@ -54,21 +53,21 @@ class Traced:
             raise Unsupported("random numbers that do not come from torch")
         self.constants = np.array([*(value for trace in traces for value in trace.constants), 0.0])
         self.program = _program(
-            tuple((name, t.structure, len(t.constants)) for name, t in zip(names, traces, strict=True)),
-            (*lengths.items(), ("x", step.shape.numel())),
+            tuple((name, t.structure, len(t.constants)) for name, t in zip(pieces, traces, strict=True)),
+            (*lengths.items(), ("x", inputs["x"].numel())),
         )
 
     @classmethod
-    def of(cls, model: StateSpace, free: FreeParameters, series: Series) -> Traced:
+    def of(cls, model: StateSpace, free: FreeParameters, series: Series, kind: type[Step] = Step) -> Traced:
         """The model as it is now. May raise ``Unsupported``."""
         with lock, torch.inference_mode(False), torch.no_grad():
-            known = _known.get(model)
+            known = _known.setdefault(model, {}).get(kind)
             if (
                 known is None
                 or known.signature != (FreeParameters.signature(model), series.declared)
                 or not all(tracer.is_current() for tracer in known._tracers)
             ):
-                known = _known[model] = cls(model, free, series)
+                known = _known[model][kind] = cls(model, free, series, kind)
             return known
 
 
