@@ -241,15 +241,27 @@ def test_smoothing_uses_the_filtered_parameters_and_notices_other_changes():
         result.smooth()
 
 
-def test_simulate_follows_the_model_in_the_order_of_the_rows():
-    frame = sysid.simulate(Scalar(), np.arange(1500)[::-1].copy(), seed=0)
+@engines
+def test_simulate_follows_the_model_in_the_order_of_the_rows(engine):
+    frame = sysid.simulate(Scalar(), np.arange(1500)[::-1].copy(), seed=0, engine=engine)
     x, y = frame["x"].to_numpy()[::-1], frame["y"].to_numpy()[::-1]
     assert np.std(x[1:] - 0.8 * x[:-1]) == pytest.approx(0.6, rel=0.08)
     assert np.std(y - x) == pytest.approx(0.7, rel=0.08)
     table = {"t": [0, 1], "push": [0, 1]}
-    first, second = (sysid.simulate(Bootstrap(), sysid.Data(table), seed=3) for _ in range(2))
+    first, second = (sysid.simulate(Bootstrap(), sysid.Data(table), seed=3, engine=engine) for _ in range(2))
     assert list(first) == ["t", "position", "speed", "a", "b"]
     assert first.equals(second)
+
+
+@engines
+def test_simulated_experiments_are_independent_and_a_failure_names_its_row(engine):
+    table = {"experiment": np.repeat(np.arange(300), 2), "t": [0, 1] * 300}
+    x = sysid.simulate(Scalar(), sysid.Data(table), seed=0, engine=engine)["x"].to_numpy()
+    assert np.std(x[1::2] - 0.8 * x[::2]) == pytest.approx(0.6, rel=0.17)
+    assert abs(np.corrcoef(x[1:-1:2], x[2::2])[0, 1]) < 0.24
+    model = scalar_with(observe=lambda self, t, x: dist.Normal(x, 2.5 - t))
+    with pytest.raises(ValueError, match="observe failed at t = 3"):
+        sysid.simulate(model, np.arange(5), engine=engine)
 
 
 def test_a_mixture_whose_outputs_share_their_weights_can_be_simulated():

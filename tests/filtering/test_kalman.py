@@ -147,3 +147,18 @@ def test_bands_hold_where_the_transition_has_hardly_any_noise():
     smoothed = sysid.particle_filter(Integrated(), sysid.Data(frame), particles=2000, seed=0).smooth()
     assert np.mean(smoothed.std[:100].numpy() / truth["deviation"][:100]) == pytest.approx(1, abs=0.08)
     assert np.std((smoothed.mean.numpy() - truth["smoothed"]) / truth["deviation"]) < 0.3
+
+
+@pytest.mark.parametrize("engine", ["compiled", "torch"])
+def test_each_candidate_and_experiment_is_smoothed_by_itself(engine):
+    y, lengths, phis = scalar_data(rows=16).column("y"), (9, 1, 6), (0.2, 0.95)
+    table = {"y": y, "t": np.arange(16), "experiment": np.repeat(["c", "a", "b"], lengths)}
+    theta = [[phi, 0.6] for phi in phis]
+    options = {"theta": theta, "particles": 5003, "seed": 0, "engine": engine}
+    smoothed = sysid.particle_filter(Scalar(), sysid.Data(table), **options).smooth()
+    for phi, mean, ess in zip(phis, smoothed.mean, smoothed.ess, strict=True):
+        parts = [scalar_truth(part, phi=phi) for part in np.split(y, np.cumsum(lengths)[:-1])]
+        truth, deviation = (
+            np.concatenate([p[key] for p in parts]).ravel() for key in ("smoothed", "deviation")
+        )
+        assert (abs(mean.numpy() - truth) < 5 * deviation / ess.clamp(max=1000).sqrt().numpy()).all()

@@ -75,8 +75,10 @@ def _filter(
 def systematic(weights: Tensor, offset: Tensor) -> Tensor:
     """Parents ``[..., n]`` for the weights ``[..., n]``, from a uniform ``offset``, ``[..., 1]``."""
     count, sums = weights.shape[-1], weights.cumsum(-1)
-    levels = (torch.arange(count, device=weights.device) + offset) * (sums[..., -1:] / count)
-    return torch.searchsorted(sums, levels, right=True).clamp_(max=count - 1)
+    # Child k lies at the level k + offset. Its parent is the number of particles whose share ends before it.
+    ends = (sums * (count / sums[..., -1:]) - offset).ceil_().nan_to_num_(0).clamp_(0, count).long()
+    passed = ends.new_zeros(*ends.shape[:-1], count + 1).scatter_add_(-1, ends, torch.ones_like(ends))
+    return passed[..., :count].cumsum(-1).clamp_(max=count - 1)
 
 
 def _keep(runs: Runs, keep: int, part: slice, row: int, alive: Tensor, term: Tensor, *cloud: Tensor) -> None:

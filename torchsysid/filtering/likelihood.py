@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 
 import numpy as np
@@ -55,6 +56,7 @@ class FilterLikelihood:
         self._asked, self._warned = engine, False
         self.last_engine = ""
         self._last: tuple[np.ndarray, Tensor, str] | None = None
+        self._pinned: tuple[Step, Traced | None] | None = None
         self._check_settings()
 
     @property
@@ -91,16 +93,20 @@ class FilterLikelihood:
 
     def run(self, request: Request) -> tuple[Step, Runs]:
         """Run the filters. The same request gives the same results."""
-        traced = self._traced()
+        step, traced = self._pinned or self._prepared()
         if traced is None:
-            step = self.kind(self.model, self.free, self.series)
             runs = eager.run(step, self.series, request)
         else:
-            target = cuda if request.local.is_cuda else cpu
-            step, runs = traced.step, target.run(traced, self.series, request)
+            runs = (cuda if request.local.is_cuda else cpu).run(traced, self.series, request)
         self.last_engine = "torch" if traced is None else "compiled"
         self._last = request.experiments, runs.failed_at, step.rejection
         return step, runs
+
+    def pinned(self) -> FilterLikelihood:
+        """A copy that does not look at the model again, for many calls between which it cannot change."""
+        prepared, twin = self._prepared(), copy.copy(self)
+        twin._pinned = prepared
+        return twin
 
     def why_failed(self, cause: str = "") -> str:
         """Where the first filter that failed in the last call did so, or nothing if none did.
@@ -140,6 +146,10 @@ class FilterLikelihood:
             return ""
         row, column, complaint = found
         return f"{series.data.locate(outputs[column], series.data.order[row])}: {complaint}"
+
+    def _prepared(self) -> tuple[Step, Traced | None]:
+        traced = self._traced()
+        return self.kind(self.model, self.free, self.series) if traced is None else traced.step, traced
 
     def _traced(self) -> Traced | None:
         declared = Declaration.of(self.model)

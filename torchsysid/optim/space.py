@@ -32,7 +32,9 @@ def admit(group: Group) -> None:
 
 def limits_in(group: Group, tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The flat bounds and log-scale mask of ``tensor``. Its own bounds and its group's both hold."""
-    lower, upper, _ = limits(tensor)
+    lower, upper, log = limits(tensor)
+    if group.get("bounds") is None and group.get("scale") is None:
+        return lower, upper, log
     if group.get("bounds") is not None:
         try:
             low, high, _ = limits(tensor, group["bounds"])
@@ -101,11 +103,13 @@ class Space:
 
     def resume(self, saved: dict[str, Any]) -> bool:
         """Take over the units of a saved space, if it has the same entries and bounds."""
+        if saved["origin"] is self.box.origin:  # it was saved from this very space
+            return True
         box = Box(*(saved[field] for field in vars(self.box)))
         same = saved["free"] == self.free and all(
             torch.equal(getattr(box, field), getattr(self.box, field)) for field in ("lower", "upper", "log")
         )
-        if same and box.origin is not self.box.origin:
+        if same:
             self._use(box)
         return same
 
@@ -116,6 +120,8 @@ class Space:
 
 def _inward(end: Tensor, other: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest number of ``dtype`` on the side of ``end`` where ``other`` lies."""
+    if dtype == end.dtype:
+        return end
     rounded = end.to(dtype)
     outside = torch.where(end < other, rounded.double() < end, rounded.double() > end)
     return torch.where(outside, rounded.nextafter(other.to(dtype)), rounded).double()

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from torchsysid.core.box import Box
 from torchsysid.core.calling import CPU, Calling
+from torchsysid.core.free import FreeParameters
 from torchsysid.estimation.problem import Problem
 from torchsysid.models.ode import ODE
 
@@ -40,14 +44,14 @@ class Density:
 
     def __call__(self, points: Tensor, seeds: Tensor) -> Tensor:
         """``[P, n]`` -> ``[P]``. The model is not run where the prior is zero."""
-        values, unit = self.values(points), self._unit(points)
+        unit = self._unit(points)
+        values = self.box.from_unit(unit)
         logit_slope = torch.where(self.closed, logsigmoid(points) + logsigmoid(-points), 0.0)
         heights = self.log_prior(values) + (logit_slope + self.box.slope(values).log()).sum(1)
-        alive = heights.isfinite() & (self.closed | (unit >= self.limits[0]) & (unit <= self.limits[1])).all(
-            1
-        )
+        inside = self.closed | (unit >= self.limits[0]) & (unit <= self.limits[1])
+        alive = heights.isfinite() & inside.all(1)
         if alive.any():
-            losses = self.problem.losses(values[alive], seeds=seeds[alive]).cpu()
+            losses = self._losses(values[alive].to(self.free.device), seeds[alive]).cpu()
             heights[alive] -= (
                 self.power * losses.clamp(min=1e-300).log() if self.power else self.factor * losses
             )
@@ -65,12 +69,28 @@ class Density:
     def log_prior(self, values: Tensor) -> Tensor:
         """``[P, n]`` -> ``[P]``. A parameter without a prior is uniform in its physical units."""
         total = values.new_zeros(len(values))
-        free = self.problem.free
+        free = self.free
         for name, value in free.split(values).items():
             prior = getattr(free.named[name], "prior", None)
             if prior is not None:
                 total += _log_prior(name, prior, value)
         return total
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("free", "_losses")}
+
+    @cached_property
+    def free(self) -> FreeParameters:
+        return self.problem.free
+
+    @cached_property
+    def _losses(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """Of the model as it is at the first call. Looking at it again would cost more than many a loss."""
+        if isinstance(self.problem.model, ODE):
+            objective = self.problem.objective()
+            return lambda values, seeds: objective.losses(values)
+        likelihood = self.problem.filter.pinned()
+        return lambda values, seeds: likelihood.losses(values, seeds=seeds)
 
     def _unit(self, points: Tensor) -> Tensor:
         return torch.where(self.closed, points.sigmoid(), points)

@@ -197,6 +197,10 @@ def uniforms(w: Workspace, at: int, count: int, counter: int) -> int:
 def weigh(m: Layout, memory: Memory, records: int, top: float) -> tuple[float, float]:
     """Take ``top`` from the log weights and store the weights. Returns their sum and sum of squares."""
     w = memory.w
+    if m.particles == 1:  # a simulation, whose rows would cost twice as much with a whole tile of weights
+        w[records + m.states] -= top
+        w[records + m.record - 1] = where(w[records + m.states] == 0.0, 1.0, 0.0)
+        return 1.0, 1.0
     w[m.top] = spread(top, w[0])
     total = squares = spread(0.0, w[0])
     for first in range(0, m.padded, TILE):
@@ -217,6 +221,8 @@ def _sum(m: Layout, memory: Memory, lanes: Lanes) -> float:
 
 def _weighted_sum(m: Layout, memory: Memory, records: int, entry: int) -> float:
     w = memory.w
+    if m.particles == 1:
+        return memory.f[(records + entry) * WIDTH]
     total = spread(0.0, w[0])
     for block in range(m.blocks):
         at = records + block * m.record

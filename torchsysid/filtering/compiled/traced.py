@@ -75,17 +75,18 @@ def plans_of(series: Series) -> np.ndarray:
     """``[rows, 2]``: the number of each row's plan, and whether a lookahead comes before it."""
     later = np.ones_like(series.empty)
     later[series.offsets[:-1]] = False
-    informed = later & series.complete
-    plan = np.where(informed & series.declared.guided, GUIDED, 2 * later + ~series.empty)
-    return np.stack([plan, informed & series.declared.auxiliary], axis=1).astype(np.int64)
+    informed, plans = later & series.complete, np.empty((len(later), 2), dtype=np.int64)
+    plans[:, 0] = 2 * later.view(np.int8) + ~series.empty
+    plans[informed & series.declared.guided, 0] = GUIDED
+    plans[:, 1] = informed & series.declared.auxiliary
+    return plans
 
 
 def jobs_of(series: Series, experiments: np.ndarray) -> np.ndarray:
     """``[experiments, 3]``: the first row of each, its number of rows, and its first row in the results."""
     lengths = np.diff(series.offsets)[experiments]
-    return np.stack([series.offsets[experiments], lengths, lengths.cumsum() - lengths], axis=1).astype(
-        np.int64
-    )
+    columns = series.offsets[experiments], lengths, lengths.cumsum() - lengths
+    return np.stack(columns, axis=1, dtype=np.int64)
 
 
 def _same(first: Trace, second: Trace) -> bool:
