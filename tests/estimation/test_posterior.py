@@ -202,3 +202,59 @@ def test_bad_priors_are_explained():
         sysid.sample_posterior(Line(prior=Normal(torch.zeros(3), 1.0)), ramp())
     with pytest.raises(ValueError, match="prior overlaps"):
         sysid.sample_posterior(Line(prior=Uniform(30.0, 40.0)), ramp())
+
+
+class TwoStages(sysid.ODE):
+    """Only the product of two stages is measured, so their rates may be swapped."""
+
+    states, outputs = ("a", "b", "y"), ("y",)
+
+    def __init__(self):
+        super().__init__()
+        self.first = sysid.Parameter(bounds=(0.05, 5), prior=torch.distributions.Exponential(1.0))
+        self.second = sysid.Parameter(bounds=(0.05, 5))
+
+    def initial(self):
+        return torch.tensor([1.0, 0, 0])
+
+    def forward(self, t, x):
+        return torch.stack([-self.first * x[0], self.first * x[0] - self.second * x[1], self.second * x[1]])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_separate_modes_are_drawn_in_their_right_shares(seed):
+    def exact(a, b):
+        return 1 - (b * np.exp(-a * t) - a * np.exp(-b * t)) / (b - a)
+
+    t = np.linspace(0, 8, 30)
+    y = exact(0.4, 1.6) + np.random.default_rng(0).normal(0, 0.005, 30)
+    slow, fast = np.meshgrid(np.linspace(0.3, 0.5, 200), np.linspace(1, 2.5, 200))
+    likelihood = np.exp(-np.square((exact(slow[..., None], fast[..., None]) - y) / 0.005).sum(-1) / 2)
+    share = (likelihood * np.exp(-fast)).sum() / (likelihood * (np.exp(-fast) + np.exp(-slow))).sum()
+
+    posterior = sysid.sample_posterior(TwoStages(), sysid.Data({"t": t, "y": y}, sd={"y": 0.005}), seed=seed)
+    swapped = (posterior.samples["first"] > 1).double().mean().item()
+    assert posterior.converged
+    assert swapped == pytest.approx(
+        share, abs=4 * (share * (1 - share) / posterior.ess["first"].item()) ** 0.5
+    )
+
+
+def test_a_filter_s_posterior_has_both_signs_of_a_loading():
+    class Loaded(Level):
+        def __init__(self):
+            super().__init__(first=0.0)
+            self.noise.requires_grad_(False).fill_(1)
+            self.walk.requires_grad_(False).fill_(1)
+            self.loading = sysid.Parameter(bounds=(-4, 6))
+
+        def observe(self, t, x):
+            return super().observe(t, self.loading * x)
+
+    rng = np.random.default_rng(0)
+    y = 1.5 * rng.normal(size=40).cumsum() + rng.normal(size=40)
+    posterior = sysid.sample_posterior(Loaded(), series(y), particles=300, seed=0)
+    negative = (posterior.samples["loading"] < 0).double().mean().item()
+    assert posterior.converged and negative == pytest.approx(
+        0.5, abs=2 / posterior.ess["loading"].item() ** 0.5
+    )

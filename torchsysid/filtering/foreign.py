@@ -34,17 +34,7 @@ _TRUSTED = sys.stdlib_module_names | {
     "matplotlib",
 }
 #: The methods of a user's classes that this package and torch call by name, besides the special ones.
-_CALLED = (
-    "initial",
-    "transition",
-    "observe",
-    "proposal",
-    "lookahead",
-    "forward",
-    "sample",
-    "rsample",
-    "log_prob",
-)
+_CALLED = "initial transition observe proposal lookahead forward sample rsample log_prob".split()
 
 
 class ForeignGenerators:
@@ -76,7 +66,8 @@ def varies(repeats_itself: Callable[[], bool]) -> bool:
     entropy = []
 
     def watch(frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and (function is os.urandom or isinstance(function.__self__, random.Random)):
+        owner = getattr(function, "__self__", None) if event == "c_call" else None
+        if function is os.urandom or isinstance(owner, random.Random):
             entropy.append(function)
 
     if sys.getprofile() is None:  # a profiler could not be put back
@@ -93,7 +84,8 @@ def _within_reach(start: object) -> Iterable[Any]:
     """Every container and instance that ``start`` holds or that its code names, at any depth."""
     found: dict[int, Any] = {}
     namespaces: list[Mapping[str, Any]] = []  # of modules and classes, whose code counts once it is named
-    names, waiting = set(_CALLED), [start]
+    names = set(_CALLED)
+    waiting: list[Any] = [start]
     while waiting:
         while waiting:
             value = waiting.pop()

@@ -50,26 +50,34 @@ def smooth(
     step: Step, series: Series, request: Request, history: Tensor, level: float, engine: str
 ) -> Tensor:
     """``[P, rows, 1 + 4 * entries]``: the sample size, means, deviations, and the two ends of the bands."""
-    filtered, enough = history[:, :, 0].softmax(-1), math.sqrt(request.particles)
+    filtered = history[:, :, 0].softmax(-1)
     generator = torch.Generator(history.device).manual_seed(int(request.keys[0, 0]) // 2)
-    weights, sizes = torch.zeros_like(filtered), torch.zeros_like(filtered[..., 0])
     paths = systematic(filtered, torch.empty_like(filtered[..., :1]).uniform_(generator=generator))
+    weights, sizes = torch.zeros_like(filtered), torch.zeros_like(filtered[..., 0])
     if step.has_density:
-        paths = _backward(step, series, request._replace(keys=request.keys ^ 1), history, paths, engine)
+        request = request._replace(keys=request.keys ^ 1)  # noise that the filter has not used
+        paths = _backward(step, series, request, history, paths, engine)
         weights.scatter_add_(-1, paths, weights.new_full((), 1 / request.particles).expand_as(weights))
         last = torch.from_numpy(series.offsets[1:] - 1)
         weights[:, last] = filtered[:, last]
         sizes = _size(weights)
-    # A transition with hardly any noise refuses every other ancestor.
-    thin = (sizes < enough).numpy(force=True)
-    shares = np.add.reduceat(thin.astype(float), series.offsets[:-1], axis=1) / np.diff(series.offsets)
-    for candidate, experiment in np.argwhere(shares >= 0.1):
-        rows = candidate, slice(*series.offsets[experiment : experiment + 2])
+
+    # A transition with hardly any noise refuses every other ancestor, and is then no better than none.
+    enough = math.sqrt(request.particles)
+    thin = sizes < enough
+    for rows in _often(thin, series.offsets):
         lagged = _lagged(filtered[rows], history[rows][:, 1].long(), enough)
-        weights[rows] = torch.where(sizes[rows][:, None] < enough, lagged, weights[rows])
+        weights[rows] = torch.where(thin[rows][:, None], lagged, weights[rows])
         paths[rows] = systematic(weights[rows], torch.full_like(lagged[:, :1], 0.5))
+
     entries = [_summary(states, weights, paths, level) for states in history[:, :, 2:].unbind(2)]
     return torch.cat([_size(weights)[..., None], torch.stack(entries, -1).flatten(-2)], -1)
+
+
+def _often(flags: Tensor, offsets: np.ndarray) -> list[tuple[int, slice]]:
+    """The candidate and the rows of each filter in which a tenth of the ``[P, rows]`` flags are set."""
+    counts = np.add.reduceat(flags.long().numpy(force=True), offsets[:-1], axis=1)
+    return [(p, slice(*offsets[e : e + 2])) for p, e in np.argwhere(counts >= np.diff(offsets) / 10).tolist()]
 
 
 def _backward(
@@ -114,9 +122,8 @@ def _lagged(filtered: Tensor, parents: Tensor, enough: float) -> Tensor:
     ancestors, oldest = themselves, 0  # for each row that is still open, those of the present particles
     for t in range(1, len(filtered)):
         ancestors = torch.cat([ancestors[:, parents[t]], themselves])
-        shares = filtered.new_zeros(ancestors.shape).scatter_add_(
-            1, ancestors, filtered[t].expand_as(ancestors)
-        )
+        shares = filtered.new_zeros(ancestors.shape)
+        shares.scatter_add_(1, ancestors, filtered[t].expand_as(ancestors))
         lags = torch.arange(len(shares) - 1, 0, -1, device=shares.device)
         needed = torch.where(lags > SHORT_LAG, enough, enough / 4)
         closed = int((_size(shares[:-1]) < needed).long().cumprod(0).sum())

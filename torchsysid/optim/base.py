@@ -160,9 +160,8 @@ class BoxOptimizer(Optimizer):
                 space = self._space = Space(self.param_groups)
             shared.update(space=space.saved(), values=values, run={})
         moved = not torch.equal(values, shared["values"])
-        lr = torch.tensor(
-            [float(group["lr"]) for group in self.param_groups], dtype=torch.float64, device="cpu"
-        )
+        rates = [float(group["lr"]) for group in self.param_groups]
+        lr = torch.tensor(rates, dtype=torch.float64, device="cpu")
         generator = torch.Generator().set_state(shared["generator"])
         objective = Objective(
             closure,

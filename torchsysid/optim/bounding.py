@@ -104,9 +104,8 @@ class _View:
         if self.gradient is not None:
             gradient = self.gradient * self.box.slope(self.values)
             if self.project:
-                gradient *= torch.where(
-                    gradient > 0, self.values > self.box.lower, self.values < self.box.upper
-                )
+                can_fall, can_rise = self.values > self.box.lower, self.values < self.box.upper
+                gradient *= torch.where(gradient > 0, can_fall, can_rise)
             self.tensor.grad = gradient.to(self.tensor.dtype)
 
     def leave(self) -> None:

@@ -19,9 +19,8 @@ def classic_step(
     """
     x = run["point"]
     direction = torch.randn(x.shape, generator=objective.generator, dtype=x.dtype, device=x.device)
-    y = (x + run["step"] * objective.lr * direction / direction.norm()).clamp(
-        objective.lower, objective.upper
-    )
+    move = run["step"] * objective.lr * direction / direction.norm()
+    y = (x + move).clamp(objective.lower, objective.upper)
     at_x, at_y = objective(torch.stack([x, y])).tolist()
     if at_y < at_x:
         z = (x + expansion * (y - x)).clamp(objective.lower, objective.upper)

@@ -46,9 +46,8 @@ class Ranking:
         self.path_rate = (parents + 2) / (n + parents + 5)
         self.path_gain = math.sqrt(self.path_rate * (2 - self.path_rate) * parents)
         self.trend_rate = speed * 2 / ((n + 1.3) ** 2 + parents)
-        self.rate = min(
-            1 - self.trend_rate, speed * 2 * (parents - 1.75 + 1 / parents) / ((n + 2) ** 2 + parents)
-        )
+        rate = speed * 2 * (parents - 1.75 + 1 / parents) / ((n + 2) ** 2 + parents)
+        self.rate = min(1 - self.trend_rate, rate)
         # Limited so that the failures cannot flatten the shape in one generation.
         blame = min(1 + self.trend_rate / self.rate, 1 / (n * self.rate))
         self.failures = blame * np.minimum(merit, 0) / -np.minimum(merit, 0).sum()
@@ -67,9 +66,8 @@ class Ranking:
         lengths = np.einsum("spi,spi->sp", ranked, ranked)
         weights = self.rate * (self.successes + self.failures * ranked.shape[2] / (lengths + 1e-9))
         if self.unit.ndim == 2:
-            spread = (ranked.mT * weights[:, None]) @ ranked + self.trend_rate * path[:, None] * path[
-                ..., None
-            ]
+            trend = self.trend_rate * path[:, None] * path[..., None]
+            spread = (ranked.mT * weights[:, None]) @ ranked + trend
         else:
             spread = np.einsum("sp,spi->si", weights, ranked * ranked) + self.trend_rate * path * path
         kept = 1 - (self.trend_rate + self.rate * (1 + self.failures.sum())) / 2

@@ -162,9 +162,8 @@ class Searchers:
         state.stalled = np.where(best < state.lowest, 0, state.stalled + 1)
         state.lowest = np.minimum(state.lowest, best)
         if fresh.any():
-            self.begin(
-                fresh, np.where((state.leading & (state.losses < best))[:, None], state.points, winners)
-            )
+            unbeaten = state.leading & (state.losses < best)
+            self.begin(fresh, np.where(unbeaten[:, None], state.points, winners))
         if failed.any():
             state.centre[failed & state.leading] = self.fold.inverse(state.points[failed & state.leading])
 

@@ -62,9 +62,8 @@ class SPSA(BoxOptimizer):
             run.update(steps=0, fading=0, perturbation=0.25, reach=1.0, noise=0.0, loss=math.inf)
         if objective.moved or "point" not in run:
             run.update(point=objective.start, loss=math.inf)
-        signs = (
-            torch.randint(2, run["point"].shape, generator=objective.generator, device="cpu").double() * 2 - 1
-        )
+        coins = torch.randint(2, run["point"].shape, generator=objective.generator, device="cpu")
+        signs = 2 * coins.double() - 1
         if self.options["gains"] is None:
             return _adaptive_step(run, objective, signs)
         return _textbook_step(run, objective, signs, *self.options["gains"])

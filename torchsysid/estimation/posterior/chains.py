@@ -17,15 +17,20 @@ from torch import Tensor
 #: ``[P, n]`` points and ``[P]`` seeds -> ``[P]`` log densities. A row's value depends on that row alone.
 LogDensity = Callable[[Tensor, Tensor], Tensor]
 
+SEEDS = 2**62  # seeds are uniform below this
 _FREEDOM = 5  # of the Student t that leaps are drawn from: its tails should outlast the posterior's
 _ACCEPTANCE = 0.22
 
 
 class Walk(NamedTuple):
-    """Some steps of several chains: ``[chain, step, n]``, and two of ``[chain, step]``."""
+    """Some steps of several chains: ``[chain, step, n]``, and three of ``[chain, step]``.
+
+    ``seeds`` are those with which the log densities were estimated.
+    """
 
     points: Tensor
     log_densities: Tensor
+    seeds: Tensor
     accepted: Tensor
 
     @classmethod
@@ -82,7 +87,7 @@ class Proposal:
             empty(chains, steps, len(self.mean)).normal_(generator=generator),
             squares.mean(2, keepdim=True).rsqrt(),
             empty(chains, steps).uniform_(generator=generator).log(),
-            empty(chains, steps, dtype=torch.int64).random_(2**62, generator=generator),
+            empty(chains, steps, dtype=torch.int64).random_(SEEDS, generator=generator),
         )
 
     def leap_density(self, points: Tensor) -> Tensor:
@@ -110,7 +115,7 @@ class Proposal:
 
 def walk(density: LogDensity, start: Walk, proposal: Proposal, dice: Dice) -> Walk:
     """Go on from the last step of ``start``, for as many steps as there are dice."""
-    point, height = start.points[:, -1], start.log_densities[:, -1]
+    point, height, seed = start.points[:, -1], start.log_densities[:, -1], start.seeds[:, -1]
     moves = dice.normals @ proposal.root.T
     targets = proposal.mean + moves * dice.stretches
     heights = torch.zeros_like(dice.thresholds)
@@ -131,7 +136,8 @@ def walk(density: LogDensity, start: Walk, proposal: Proposal, dice: Dice) -> Wa
         accepted = dice.thresholds[:, step] < ratio
         point = torch.where(accepted[:, None], trial, point)
         height = torch.where(accepted, trial_height, height)
-        steps.append((point, height, accepted))
+        seed = torch.where(accepted, dice.seeds[:, step], seed)
+        steps.append((point, height, seed, accepted))
     return Walk(*(torch.stack(parts, 1) for parts in zip(*steps, strict=True)))
 
 

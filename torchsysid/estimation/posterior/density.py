@@ -98,11 +98,10 @@ class Density:
 
 def _log_prior(name: str, prior: Distribution, value: Tensor) -> Tensor:
     shape, wanted = prior.batch_shape + prior.event_shape, value.shape[1:]
+    sizes = zip(shape[::-1], wanted[::-1], strict=False)
     if shape.numel() == 1 and not wanted:
         value = value.reshape(len(value), *shape)
-    elif len(shape) > len(wanted) or any(
-        a not in (1, b) for a, b in zip(shape[::-1], wanted[::-1], strict=False)
-    ):
+    elif len(shape) > len(wanted) or any(given not in (1, needed) for given, needed in sizes):
         raise ValueError(
             f"the prior of {name!r} has shape {list(shape)}, which does not broadcast over the parameter's "
             f"shape {list(wanted)}. Give one distribution for all entries, or one for each"

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from torchsysid.core.importing import library
 from torchsysid.estimation.parallel import spread
-from torchsysid.estimation.posterior.chains import Dice, LogDensity, Proposal, Walk, walk
-from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, measure_bowl
+from torchsysid.estimation.posterior.chains import SEEDS, Dice, LogDensity, Proposal, Walk, walk
+from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, Bowl, measure_bowl
 
 _LEG = 50  # steps between two looks at the progress, and at least between two adaptations
 _LEAST_WARMUP, _MOST_WARMUP = 300, 5000
 _MOST_THIN = 20
+_GUESS = 0.01  # a standard deviation, before any has been measured
 
 Show = Callable[[int], None]  # is told how many steps are done
 
@@ -35,19 +36,24 @@ class Sampler:
 
     def begin(self, centre: Tensor) -> tuple[Walk, Proposal]:
         """Starts scattered around ``centre``, and a proposal from the curvature there."""
-        n, at_centre = len(centre), self.score(centre[None])
-        axes = torch.diag(torch.full_like(centre, 0.01))
-        if n <= MOST_ENTRIES:
-            room = torch.full_like(centre, 3.0)
-            bowl = measure_bowl(
-                lambda points: -self.score(points), centre, -at_centre, axes, room, 2.0, 0, self.generator
-            )
-            axes = axes if bowl is None else bowl.axes / 2  # a rise of 2 is two standard deviations
+        n, centre_seed = len(centre), self._seeds(1)
+        at_centre = self.density(centre[None], centre_seed)
+        bowl = self.bowl(centre, at_centre) if n <= MOST_ENTRIES else None
+        axes = torch.diag(torch.full_like(centre, _GUESS)) if bowl is None else bowl.axes / 2
         points = centre + centre.new_empty(self.chains, n).normal_(generator=self.generator) @ axes
-        heights = self.score(points)
+        seeds = self._seeds(self.chains)
+        heights = self.density(points, seeds)
         lost = ~(heights > at_centre - 10 - 2 * n)
-        points[lost], heights[lost] = centre, at_centre
-        return Walk(points[:, None], heights[:, None], ~lost[:, None]), Proposal.around(centre, axes)
+        points[lost], heights[lost], seeds[lost] = centre, at_centre, centre_seed
+        first = Walk(points[:, None], heights[:, None], seeds[:, None], ~lost[:, None])
+        return first, Proposal.around(centre, axes)
+
+    def bowl(self, centre: Tensor, at_centre: Tensor) -> Bowl | None:
+        """The shape of minus the log density. Its axes reach a rise of 2, which is two standard deviations."""
+        axes, room = torch.diag(torch.full_like(centre, _GUESS)), torch.full_like(centre, 3.0)
+        return measure_bowl(
+            lambda points: -self.score(points), centre, -at_centre, axes, room, 2.0, 0, self.generator
+        )
 
     def warm_up(
         self, history: Walk, proposal: Proposal, steps: int | None, show: Show
@@ -96,8 +102,10 @@ class Sampler:
 
     def score(self, points: Tensor) -> Tensor:
         """Log densities with fresh noise."""
-        seeds = points.new_empty(len(points), dtype=torch.int64).random_(2**62, generator=self.generator)
-        return self.density(points, seeds)
+        return self.density(points, self._seeds(len(points)))
+
+    def _seeds(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int64, device="cpu").random_(SEEDS, generator=self.generator)
 
 
 def diagnose(draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,11 +117,10 @@ def diagnose(draws: Tensor) -> tuple[Tensor, Tensor]:
     if half < 4:
         return torch.full_like(draws[0, 0], math.inf), torch.zeros_like(draws[0, 0])
     compared = array if len(array) > 1 else array[0, : 2 * half].reshape(2, half, -1)
+    statistics = library("arviz_stats.base").array_stats
     with np.errstate(all="ignore"):
-        r_hat = torch.from_numpy(
-            library("arviz_stats.base").array_stats.rhat(compared, chain_axis=0, draw_axis=1)
-        )
-        ess = torch.from_numpy(library("arviz_stats.base").array_stats.ess(array, chain_axis=0, draw_axis=1))
+        r_hat = torch.from_numpy(statistics.rhat(compared, chain_axis=0, draw_axis=1))
+        ess = torch.from_numpy(statistics.ess(array, chain_axis=0, draw_axis=1))
     return r_hat.nan_to_num(math.inf, math.inf), torch.where(r_hat.isfinite(), ess, 0.0)
 
 

@@ -17,6 +17,7 @@ from torchsysid.estimation.fitting import fit
 from torchsysid.estimation.monitor import INTERRUPTED
 from torchsysid.estimation.options import chosen_seed
 from torchsysid.estimation.posterior.density import Density
+from torchsysid.estimation.posterior.modes import stacked_modes
 from torchsysid.estimation.posterior.result import Posterior
 from torchsysid.estimation.posterior.sampler import Sampler, thinning
 from torchsysid.estimation.problem import Problem
@@ -52,7 +53,8 @@ def sample_posterior(
         draws: how many to keep from each chain. Ctrl-C after the warm-up gives those made so far.
         warmup: steps in which the proposal is learnt. By default from 300 to 5,000, until the chains agree.
         thin: steps for each kept draw. By default from 1 to 20, by how well the warm-up mixed.
-        refit: whether to run ``fit`` for a start. Otherwise the chains start around the model's values.
+        refit: whether to run ``fit`` for a start, and to look for other modes. Otherwise the chains start
+            around the model's values.
         executor: runs one chain in each job. The draws are the same as without it.
         progress: whether to show a progress bar. By default only on a terminal.
         problem_options: as for ``Problem``, such as ``particles``.
@@ -60,9 +62,8 @@ def sample_posterior(
     draws, chains = count("draws", draws), count("chains", chains)
     warmup, thin = optional_count("warmup", warmup, least=0), optional_count("thin", thin)
     warming = Bar(progress, "warm-up", "steps", warmup)
-    fit_seed, filter_seed, own_seed = (
-        np.random.default_rng(chosen_seed(seed)).integers(2**62, size=3).tolist()
-    )
+    seeds = np.random.default_rng(chosen_seed(seed)).integers(2**62, size=4).tolist()
+    fit_seed, filter_seed, own_seed, modes_seed = seeds
     problem = Problem(model, data, seed=filter_seed, **problem_options)
     starts = [problem.free.values()]
     density = Density(problem)
@@ -74,13 +75,18 @@ def sample_posterior(
 
     sampler = Sampler(density, chains, torch.Generator().manual_seed(own_seed), executor)
     with warming:
-        start, proposal = sampler.begin(_best_start(density, sampler, starts))
+        centre = _best_start(density, sampler, starts)
+        stacked = stacked_modes(density, centre, torch.Generator().manual_seed(modes_seed)) if refit else None
+        if stacked is not None:
+            sampler.density, centre = stacked, stacked.centres[0]
+        start, proposal = sampler.begin(centre)
         recent, proposal = sampler.warm_up(start, proposal, warmup, warming.show)
     thin = thin or thinning(recent)
     with Bar(progress, "sampling", "steps", draws * thin) as bar:
         walk = sampler.keep(recent, proposal, draws, thin, bar.show)
 
-    values = density.values(walk.points).to(problem.free.device)
+    points = walk.points if stacked is None else stacked.unstack(walk.points, walk.seeds)
+    values = density.values(points).to(problem.free.device)
     posterior = Posterior.of(problem, values, walk.accepted.double().mean().item(), thin)
     if not posterior.converged:
         warnings.warn(posterior.message, RuntimeWarning, stacklevel=2)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,9 +19,11 @@ from torchsysid.estimation.stochastic.check import (
     curvature_at,
     quieten,
 )
+from torchsysid.estimation.stochastic.noiseless import fit_without_noise
 from torchsysid.estimation.stochastic.search import Searcher
+from torchsysid.estimation.stochastic.trail import trail_of
 from torchsysid.optim.gaussian_process.region import Region
-from torchsysid.optim.gaussian_process.search import Search, Settings
+from torchsysid.optim.gaussian_process.search import Search
 
 #: In units of the log-likelihood: a gain worth more search, one that denies convergence, and the largest
 #: difference between two searches that agree.
@@ -30,8 +31,6 @@ WORTHWHILE, UNCONVERGED, AGREEMENT = 0.1, 0.5, 1.0
 MOST_SEARCHES, MOST_EXTENSIONS, MOST_STAGES = 3, 4, 10
 #: The reach of a local search, as a share of the box.
 NEARBY = 0.1
-#: Where there is no noise, an improvement counts if it is more than this share of the loss.
-PROGRESS = 1e-6
 
 
 class _End(NamedTuple):
@@ -51,7 +50,7 @@ def fit_noisily(
         raise ValueError("GPO needs the whole data at each point. Drop batch_size, or use method='spsa'")
     try:
         if not searcher.filtered:
-            finding = _without_noise(searcher, method, batch_size)
+            finding = fit_without_noise(searcher, method, batch_size)
         elif method in ("spsa", "random_search"):
             finding = _by_optimizer(searcher, method, batch_size)
         else:
@@ -59,7 +58,7 @@ def fit_noisily(
     except (Stop, KeyboardInterrupt) as stop:
         theta = problem.free.values() if monitor.best is None else monitor.best
         finding = Finding(theta, False, str(stop) or INTERRUPTED)
-    details = {**(finding.details or {}), **_path(searcher)}
+    details = {**(finding.details or {}), **trail_of(searcher)}
     return finding._replace(theta=finding.theta.to(problem.free.device), details=details)
 
 
@@ -148,36 +147,6 @@ def _by_optimizer(searcher: Searcher, method: str, batch_size: int | None) -> Fi
             return _judged(searcher, estimate, repeats, curvature, zoomed=True)
 
 
-def _without_noise(searcher: Searcher, method: str, batch_size: int | None) -> Finding:
-    """Until the loss has long stopped falling."""
-    monitor, n = searcher.monitor, len(searcher.start)
-
-    def rounds() -> Iterator[tuple[Tensor, float]]:
-        search = searcher.new_search()
-        while monitor.remaining and monitor.evaluations < (
-            monitor.max_evaluations or 10 * searcher.allowance
-        ):
-            searcher.advance(search, monitor.remaining)
-            yield search.points[search.losses.argmin()], search.losses.min().item()
-
-    budget = monitor.max_evaluations or 20_000 * n
-    steps = rounds() if method == "gpo" else searcher.steps(method, batch_size, budget)
-    patience = 20 + 2 * n if method == "gpo" else 200 + 50 * n
-    best, least, level, since = searcher.start, math.inf, math.inf, 0
-    for step, (estimate, loss) in enumerate(steps):
-        if batch_size is not None:  # only the whole data can judge
-            loss = searcher.check(estimate[None]).item() if step % 10 == 0 else math.inf
-        if loss < least:
-            best, least = estimate, loss
-            searcher.report(best, least)
-        if least + PROGRESS * abs(least) < level:
-            level, since = least, step
-        if step - since > patience:
-            return Finding(searcher.box.from_unit(best), True, f"the loss did not fall in {patience} steps")
-    message = f"the budget of {monitor.evaluations} evaluations was spent before the fit converged"
-    return Finding(searcher.box.from_unit(best), False, message)
-
-
 def _repeats(searcher: Searcher, estimate: Tensor) -> Repeats:
     return quieten(searcher.problem, lambda: searcher.check(estimate.expand(RUNS, -1)))
 
@@ -223,40 +192,3 @@ def _judged(
         details["covariance"] = curvature.covariance * slope * slope[:, None]
         details.update(on_bound=curvature.on_bound, undetermined=curvature.undetermined)
     return Finding(theta, converged, message, (repeats.loss,), 1, details)
-
-
-def _path(searcher: Searcher) -> dict[str, Any]:
-    """The estimates by iteration and, after GPO, its evaluations and its model of the loss."""
-    if not searcher.trail:
-        return {}
-    steps, estimates = zip(*searcher.trail, strict=True)
-    details = {"steps": torch.tensor(steps, device="cpu"), "estimates": torch.stack(estimates)}
-    search = searcher.latest
-    if search is not None and (ridges := _ridges(search, searcher.settings)) is not None:
-        points, *curves = ridges
-        values = searcher.box.from_unit(points).diagonal(dim1=0, dim2=2).T
-        details["surrogate"] = torch.stack([values, *curves])
-        details.update(points=searcher.box.from_unit(search.points), losses=search.losses)
-    return details
-
-
-def _ridges(search: Search, settings: Settings) -> list[Tensor] | None:
-    """For each entry a line through the estimate on which the others follow it: ``[n, points, n]``.
-
-    With it come the surrogate's mean loss and both ends of its 95% band, each ``[n, points]``.
-    """
-    if search.hyper is None:
-        return None
-    from torchsysid.optim.gaussian_process.landscape import FIT_ERRORS
-
-    along = torch.linspace(-1, 1, 41, dtype=torch.float64, device="cpu")[:, None]
-    points = search.estimate + along * (search.shape / search.region.width[:, None])[:, None]
-    points = points.clamp(search.lower, search.upper)
-    try:
-        landscape = search.landscape(settings)
-        laws = [landscape.posterior(line) for line in points]
-    except FIT_ERRORS:
-        return None
-    mean = torch.stack([mean for mean, _ in laws])
-    band = 1.96 * torch.stack([covariance.diagonal() for _, covariance in laws]).clamp(min=0).sqrt()
-    return [points, *(landscape.to_loss(heights) for heights in (mean, mean - band, mean + band))]

@@ -166,12 +166,12 @@ class _Cubic:
     def bottom(self, ends: np.ndarray) -> _Bottom | None:
         """Its minimum, if it has one that is near and inside ``ends``."""
         frame, n = self.frame, len(self.frame.centre)
-        tensor = np.zeros((n + 1,) * 3)
-        tensor[tuple(_factors(n).T)] = self.weights
-        tensor = sum(tensor.transpose(order) for order in itertools.permutations(range(3)))
+        third = np.zeros((n + 1,) * 3)  # the third derivatives, if the 1 in (1, z) were a variable
+        for order in itertools.permutations(_factors(n).T):
+            third[order] += self.weights
         z = np.zeros(n)
         for _ in range(20):  # Newton's method, in steps of at most half a standard error
-            second = tensor @ np.append(1, z)
+            second = third @ np.append(1, z)
             hessian, slope = second[1:, 1:], second[1:] @ np.append(1, z) / 2
             curvatures, axes = np.linalg.eigh(hessian)
             step = axes @ (slope @ axes / curvatures.clip(0.1))

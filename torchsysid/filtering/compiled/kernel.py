@@ -151,9 +151,8 @@ def enter_filter(m: Layout, memory: Memory, local: Array, number: int) -> None:
 def _level(m: Layout, w: Workspace, records: int) -> None:
     """Give the particles equal weights, and the padding none."""
     for block in range(m.padded):
-        w[records + block * m.record + m.states] = where(
-            count_from(block * WIDTH) < m.particles, 0, -math.inf
-        )
+        real = count_from(block * WIDTH) < m.particles
+        w[records + block * m.record + m.states] = where(real, 0, -math.inf)
 
 
 def sweep(
@@ -257,10 +256,8 @@ def _inherit(m: Layout, memory: Memory, records: int, foreseen: bool) -> None:
         for k in range(m.states):
             w[at + k] = gather_at(f, k * WIDTH, parents)
         if foreseen:
-            before, after = (
-                gather_at(f, (m.states + 1) * WIDTH, parents),
-                gather_at(f, m.states * WIDTH, parents),
-            )
+            before = gather_at(f, (m.states + 1) * WIDTH, parents)
+            after = gather_at(f, m.states * WIDTH, parents)
             w[at + m.states] = where(w[at + m.states] < 0.0, -math.inf, before - after)
 
 
@@ -268,10 +265,9 @@ def _remember(m: Layout, memory: Memory, records: int, resampled: bool, history:
     f, span = memory.f, m.record * WIDTH
     for k in range(m.particles):
         at = records * WIDTH + k // WIDTH * span + k % WIDTH
-        parent = int(f[m.marks * WIDTH + k]) - m.records * WIDTH
+        mark = int(f[m.marks * WIDTH + k]) - m.records * WIDTH
+        parent = mark // span % m.padded * WIDTH + mark % WIDTH
         history[out + k] = f[at + m.states * WIDTH]
-        history[out + m.particles + k] = (
-            parent // span % m.padded * WIDTH + parent % WIDTH if resampled else k
-        )
+        history[out + m.particles + k] = parent if resampled else k
         for entry in range(m.states):
             history[out + (2 + entry) * m.particles + k] = f[at + entry * WIDTH]

@@ -150,9 +150,7 @@ def normal_pair(v: Node, w: Node) -> tuple[Node, Node]:
     angle = (w - 0.5) * (math.pi / 2)
     square = angle * angle
     sine = angle * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)])
-    sine, cosine = (
-        2 * sine * polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(8)]),
-        1 - 2 * sine * sine,
-    )
+    cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(8)])
+    sine, cosine = 2 * sine * cosine, 1 - 2 * sine * sine
     radius = sqrt(-2 * log(v))
     return radius * (2 * sine * cosine), radius * (1 - 2 * sine * sine)
