@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.core.box import Box
 from torchsysid.core.importing import library
 from torchsysid.estimation.monitor import Finding, Monitor
 from torchsysid.estimation.objective import Objective
@@ -17,6 +18,8 @@ from torchsysid.estimation.surface import Surface
 #: The most free entries of one experiment for Levenberg-Marquardt, by engine.
 MOST_ENTRIES = {"compiled": 300, "torch": 60}
 ITERATIONS = 1000
+#: A run has converged if it lowers the loss by less than this share.
+SETTLED = 1e-3
 
 
 def is_large(objective: Objective) -> bool:
@@ -39,13 +42,21 @@ def fit_large(objective: Objective, monitor: Monitor, seed: int | None) -> Findi
     return _minimise(objective, monitor, theta, ITERATIONS, complete=True)
 
 
+def _stretch(box: Box, theta: Tensor) -> Tensor:
+    """What the unit box is multiplied by, so that a step of 1 is large for each entry but not absurd.
+
+    Open entries keep their own units: a weight's first value says nothing of how far it must move. Bounds far
+    beyond an entry's size say nothing of it either.
+    """
+    closed = (box.width / (100 * theta.abs().clamp(min=1))).clamp(min=1)
+    return torch.where(box.log, 1.0, torch.where((box.upper - box.lower).isfinite(), closed, box.width))
+
+
 def _minimise(
     objective: Objective, monitor: Monitor, start: Tensor, iterations: int, complete: bool
 ) -> Finding:
     box = objective.free.box()
-    # Open entries keep their own units: a weight's first value says nothing of how far it must move.
-    stretch = torch.where((box.upper - box.lower).isfinite() | box.log, 1.0, box.width)
-    best, lowest = start, math.inf
+    best, lowest, stretch = start, math.inf, _stretch(box, start)
 
     def coordinates(theta: Tensor) -> np.ndarray:
         return (box.to_unit(theta) * stretch).cpu().numpy()
@@ -64,19 +75,23 @@ def _minimise(
         slopes = objective.gradient(theta[None])[0].nan_to_num(0, 0, 0) * box.slope(theta) / stretch
         return loss, slopes.cpu().numpy()
 
-    size = abs(evaluate(coordinates(start))[0]) or 1.0  # so that the tolerance is relative
-    optimize = library("scipy.optimize")
-    end = optimize.minimize(
-        lambda point: tuple(part / size for part in evaluate(point)),
-        coordinates(start),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=optimize.Bounds(coordinates(box.lower), coordinates(box.upper)),
-        options={"maxiter": iterations, "maxcor": 30, "ftol": 1e-3 * objective.settings.rtol, "gtol": 0},
-    )
+    optimize, tolerance = library("scipy.optimize"), 1e-3 * objective.settings.rtol
+    evaluate(coordinates(start))
+    converged = not math.isfinite(lowest)
+    # SciPy's tolerance is relative to the first loss, and its line search may give up, so it starts again.
+    while iterations > 0 and not converged:
+        before, size, stretch = lowest, abs(lowest) or 1.0, _stretch(box, best)
+        end = optimize.minimize(
+            lambda point, size=size: tuple(part / size for part in evaluate(point)),
+            coordinates(best),
+            jac=True,
+            method="L-BFGS-B",
+            bounds=optimize.Bounds(coordinates(box.lower), coordinates(box.upper)),
+            options={"maxiter": iterations, "maxcor": 30, "ftol": tolerance, "gtol": 0},
+        )
+        iterations -= max(end.nit, 1)
+        converged = end.status != 1 and before - lowest <= SETTLED * size
     if objective.engine.system.edged:
         return Finding(best, False, "L-BFGS cannot follow the edge of a distribution. Give it some tails")
-    converged = end.status != 1
-    return Finding(
-        best, converged, "no step can lower the loss further" if converged else "L-BFGS ran out of steps"
-    )
+    message = "no step can lower the loss further" if converged else "L-BFGS ran out of steps"
+    return Finding(best, converged, message)
