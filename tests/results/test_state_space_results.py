@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 from scipy import optimize, stats
-from torch.distributions import Normal
+from torch.distributions import Normal, Uniform
 
 import torchsysid as sysid
 from tests.results.test_long_fits import interrupt_at, outcome
@@ -66,19 +66,20 @@ class Walk(Shifted):
         return Normal(x, 1.0)
 
 
-def test_predictions_are_kalmans_one_step_ahead():
+@pytest.mark.parametrize("scale", [1, 0.02])
+def test_predictions_are_kalmans_one_step_ahead(scale):
     rng, model = np.random.default_rng(0), Walk()
-    y = rng.normal(size=40).cumsum() + rng.normal(size=40)
+    y = rng.normal(size=40).cumsum() + scale * rng.normal(size=40)
     y[-4:] = np.nan
-    model.scale.requires_grad_(False).fill_(1)
+    model.scale = sysid.Parameter(scale).requires_grad_(False)
     predicted = sysid.fit(model, sysid.Data({"y": y}, time=None), seed=0).predict()
     mean, variance, truth = model.mean.item(), 1.0, []
     for value in y:
-        truth.append((mean, 1.96 * math.sqrt(variance + 1)))
-        gain = 0 if np.isnan(value) else variance / (variance + 1)
+        truth.append((mean, 1.96 * math.sqrt(variance + scale**2)))
+        gain = 0 if np.isnan(value) else variance / (variance + scale**2)
         mean, variance = mean + gain * np.nan_to_num(value - mean), (1 - gain) * variance + 1
     means, reaches = np.array(truth).T
-    assert np.sqrt(np.mean((predicted["y"] - means) ** 2)) < 0.12  # of one filter of 1,000 particles
+    assert np.sqrt(np.mean((predicted["y"] - means) ** 2)) < 0.12  # of one filter of 2,000 particles
     widths = (predicted["y_prediction_upper"] - predicted["y_prediction_lower"]) / 2
     np.testing.assert_allclose(widths[3:], reaches[3:], rtol=0.07)
 
@@ -88,3 +89,38 @@ def test_a_noisy_fit_resumes_to_the_unbroken_answer(result, tmp_path):
         Shifted(), DATA, seed=0, checkpoint=tmp_path / "c", callback=interrupt_at(5)
     ).converged
     assert outcome(sysid.fit(Shifted(), DATA, checkpoint=tmp_path / "c")) == outcome(result)
+
+
+class Sensed(sysid.StateSpace):
+    """A level that never changes, seen through a gain that is an input, with bounded noise."""
+
+    outputs, inputs = ("y",), ("gain",)
+
+    def __init__(self):
+        super().__init__()
+        self.width = sysid.Parameter(0.5, bounds=(0.49, 0.51))
+
+    def initial(self, u):
+        return Uniform(0.0, 10.0)
+
+    def transition(self, t, x, u):
+        return x
+
+    def observe(self, t, x, u):
+        return Uniform(u[0] * x + t - self.width, u[0] * x + t + self.width)
+
+
+@pytest.mark.parametrize("engine", ["compiled", "torch"])
+def test_predictions_use_each_rows_own_input_and_pass_over_an_impossible_measurement(engine):
+    fitted = sysid.Data({"t": [0, 1], "gain": 1, "y": [3, 4]})
+    result = sysid.fit(Sensed(), fitted, seed=0, max_evaluations=20, engine=engine)
+    table = {
+        "experiment": list("abaab"),
+        "t": [2, 0, 0, 1, 1],
+        "gain": [3, 1, 1, 2, 2],
+        "y": [0, 8, 3, 99, np.nan],
+    }
+    predicted = result.predict(sysid.Data(table))
+    np.testing.assert_allclose(predicted["x"], [3, 5, 5, 3, 8], atol=0.2)
+    np.testing.assert_allclose(predicted["y"], [11, 5, 5, 7, 17], atol=0.3)
+    np.testing.assert_allclose(predicted["y_upper"], [12.425, 9.75, 9.75, 7.95, 17.95], atol=0.15)

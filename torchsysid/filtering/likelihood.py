@@ -51,7 +51,7 @@ class FilterLikelihood:
         if engine not in ("auto", "compiled", "torch"):
             raise ValueError(f"engine must be 'auto', 'compiled' or 'torch', not {engine!r}")
         self.model, self.free, self.particles, self.resample_below = model, free, particles, resample_below
-        self.series = Series(Declaration.of(model), data, free.device, self.measured)
+        self.series = Series(self._declared(), data, free.device, self.measured)
         self.stream = np.random.default_rng(None if seed is None else seed % 2**64)
         self._asked, self._warned = engine, False
         self.last_engine = ""
@@ -147,12 +147,15 @@ class FilterLikelihood:
         row, column, complaint = found
         return f"{series.data.locate(outputs[column], series.data.order[row])}: {complaint}"
 
+    def _declared(self) -> Declaration:
+        return Declaration.of(self.model)
+
     def _prepared(self) -> tuple[Step, Traced | None]:
         traced = self._traced()
         return self.kind(self.model, self.free, self.series) if traced is None else traced.step, traced
 
     def _traced(self) -> Traced | None:
-        declared = Declaration.of(self.model)
+        declared = self._declared()
         if declared != self.series.declared:
             self.series = Series(declared, self.series.data, self.free.device, self.measured)
         if self._asked == "torch":
