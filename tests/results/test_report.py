@@ -57,7 +57,7 @@ def test_the_plot_shows_each_experiments_data_and_fit(result):
 
 
 def test_autocorrelation_stays_within_experiments():
-    from torchsysid.estimation.report.fit_plots import autocorrelation
+    from torchsysid.estimation.report.residual_plot import autocorrelation
 
     values = np.array([1.0, -1, 1, -1, -1, 1, -1, 1])
     assert autocorrelation(values, np.arange(2).repeat(4)) == pytest.approx([-6 / 8, 4 / 8])
@@ -71,7 +71,7 @@ def test_the_table_has_a_row_for_each_entry(result):
 
 
 def test_the_band_of_a_long_record_has_fewer_corners_and_hides_nothing():
-    from torchsysid.estimation.report.fit_plots import MOST_CORNERS, _envelope
+    from torchsysid.estimation.report.fit_plot import MOST_CORNERS, _envelope
 
     x = np.geomspace(1, 1e6, 100_000)
     middle = np.random.default_rng(0).standard_normal(len(x))

@@ -12,7 +12,8 @@ import pandas as pd
 from numpy.lib import NumpyVersion
 
 from torchsysid.data.cells import MISSING, changes, is_missing
-from torchsysid.data.layout import Header, is_summary
+from torchsysid.data.header import Header
+from torchsysid.data.rows import is_summary
 from torchsysid.data.sheet import Sheet
 
 _MISSING = {spelt(mark) for mark in MISSING for spelt in (str.lower, str.upper, str.title)} | {"NaN"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,7 @@ Locate = Callable[[int], str]
 """Says where a row of one column is, such as "column 'y', line 7 of run.csv", for an error message."""
 
 MISSING = frozenset(["", *"na n/a n.a. #n/a #nv <na> nan null none . - -- \u2013 \u2014".split()])
+_WORD = re.compile(r"\s*[-+.,\u2212]*[^-+.,\u2212\d\s]")
 
 
 def _number_pattern(decimal: str, other: str) -> re.Pattern[str]:
@@ -45,6 +46,11 @@ def matches(name: str, names: Sequence[str]) -> list[int]:
         return [i for i, other in enumerate(names) if other == name]
     trimmed = [i for i, other in enumerate(names) if other.strip() == name]
     return trimmed or [i for i, other in enumerate(names) if loose(other) == loose(name)]
+
+
+def unused_name(names: Iterable[str]) -> str:
+    """A name for a column of our own, which is none of these."""
+    return "t" + "_" * max(map(len, names), default=0)
 
 
 def changes(values: np.ndarray) -> np.ndarray:
@@ -104,3 +110,13 @@ def not_a_number(place: str, cell: Any) -> str:
     if isinstance(cell, str) and number(cell, ",") is not None:
         advice = "If its comma is a decimal mark, read the file with sysid.read_csv(path, decimal=',')"
     return f"{place}: expected a finite number, but found {cell!r}. {advice}"
+
+
+def is_number(cell: str) -> bool:
+    """With either decimal mark."""
+    return not is_missing(cell) and (number(cell, ".") is not None or number(cell, ",") is not None)
+
+
+def count_words(cells: Iterable[str]) -> int:
+    """How many cells are neither empty, nor numbers, nor dates."""
+    return sum(map(bool, map(_WORD.match, cells)))

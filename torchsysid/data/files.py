@@ -18,9 +18,10 @@ import numpy as np
 
 from torchsysid.data.bulk import Sample, read_like
 from torchsysid.data.cells import matches
+from torchsysid.data.header import BELOW, HEAD_LINES, find_header
 from torchsysid.data.labels import as_labels
-from torchsysid.data.layout import BELOW, HEAD_LINES, data_rows, find_header
 from torchsysid.data.marks import convert
+from torchsysid.data.rows import data_rows
 from torchsysid.data.sheet import Sheet
 from torchsysid.data.table import Data
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchsysid.data.cells import loose, matches
+from torchsysid.data.cells import loose, matches, unused_name
 from torchsysid.data.deviations import checked_sd, sd_column
 from torchsysid.data.sheet import Sheet
 from torchsysid.data.times import parse_times
@@ -182,7 +182,7 @@ class Data:
 
     def with_rows(self, times: np.ndarray, columns: Mapping[str, np.ndarray]) -> Data:
         """Other rows for the first experiment, with its label and on its clock."""
-        clock = "t" + "_" * max(map(len, columns), default=0)  # a name that no column has
+        clock = unused_name(columns)
         part = Data({**columns, clock: np.zeros(len(times))}, time=clock)
         part._sheet.values[-1], part.origin = times, self.origin
         part._arrange(times.copy(), None, self.experiments[:1])

@@ -2,8 +2,10 @@
 
 from importlib.resources import files
 
+import numpy as np
+import pandas as pd
+
 from torchsysid.data import Data, read_csv
-from torchsysid.datasets.exchange import euro_dollar
 
 __all__ = ["euro_dollar", "lynx_hare"]
 
@@ -15,3 +17,14 @@ def lynx_hare() -> Data:
     """
     with files(__name__).joinpath("lynx_hare.csv").open(encoding="utf-8") as file:
         return read_csv(file, time="year")
+
+
+def euro_dollar() -> Data:
+    """The euro in US dollars on 512 days of 2008 and 2009: ``date``, ``rate``, ``log_return_pct``.
+
+    The rates are the reference rates of the European Central Bank. The returns are computed from them here.
+    """
+    with files(__name__).joinpath("euro_dollar.csv").open(encoding="utf-8") as file:
+        table = pd.read_csv(file, parse_dates=["date"])
+    table["log_return_pct"] = 100 * np.log(table["rate"]).diff()
+    return Data(table.iloc[1:], time="date")

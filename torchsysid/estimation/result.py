@@ -1,4 +1,4 @@
-"""What a fit found, and how far it can be trusted."""
+"""What ``fit`` returns, and what can be done with it."""
 
 from __future__ import annotations
 
@@ -6,168 +6,37 @@ import math
 import os
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from torchsysid.core.options import count
 from torchsysid.data.table import Data
+from torchsysid.estimation.estimate import Estimate
 from torchsysid.estimation.options import chosen_seed
 from torchsysid.estimation.report import table
 from torchsysid.estimation.simulation import rows_asked_for
-from torchsysid.estimation.uncertainty import information
 from torchsysid.estimation.uncertainty.bands import predict_ode
-from torchsysid.estimation.uncertainty.bootstrap import Bootstrap, bootstrap_of
-from torchsysid.estimation.uncertainty.fitted import Fitted
+from torchsysid.estimation.uncertainty.bootstrap import Bootstrap
 from torchsysid.estimation.uncertainty.forecast import predict_state_space
-from torchsysid.estimation.uncertainty.profile import Profile, Profiles, profiles_of
+from torchsysid.estimation.uncertainty.profile import Profile, Profiles
+from torchsysid.estimation.uncertainty.profiling import profiles_of
+from torchsysid.estimation.uncertainty.resampling import bootstrap_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass(eq=False, repr=False)
-class Result:
-    """An estimate with its uncertainty. It stays as it is when the model is changed or fitted again.
-
-    Attributes:
-        names: the free entries, such as ``"growth"`` and ``"x0[1]"``.
-        params: attribute name -> estimate.
-        loss: the sum of squares, or the negative log-likelihood.
-        converged, message: whether the fit ended at an optimum, and why it ended.
-        history: ``(evaluations, loss)`` at each improvement.
-        final_losses: where the independent starts ended, sorted. ``agreed`` of them reached the best.
-        details: what only the method that ran knows.
-    """
-
-    fitted: Fitted
-    names: list[str]
-    params: dict[str, Tensor]
-    loss: float
-    converged: bool
-    message: str
-    evaluations: int
-    history: list[tuple[int, float]]
-    final_losses: list[float]
-    agreed: int
-    details: dict[str, Any] = field(default_factory=dict)
+class Result(Estimate):
+    """An ``Estimate`` that can be reported, profiled, resampled, saved, used to predict, and plotted."""
 
     def __repr__(self) -> str:
         return table.as_text(self)
 
     def _repr_html_(self) -> str:
         return table.as_html(self)
-
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """A row for each free entry: estimate, stderr, the interval from lower to upper, and a note."""
-        return table.parameter_frame(self, level)
-
-    @property
-    def model_name(self) -> str:
-        return type(self.fitted.models[0]).__name__
-
-    @property
-    def engine(self) -> str:
-        """``"compiled"`` or ``"torch"``."""
-        return str(self.fitted.options["engine"])
-
-    @property
-    def particles(self) -> int | None:
-        """How many a ``StateSpace`` fit ended with. It adds more where the filter is too noisy."""
-        return None if self.fitted.is_ode else int(self.fitted.options["particles"])
-
-    @cached_property
-    def information(self) -> information.Information:
-        """The curvature of the loss at the estimate, from which the standard errors come."""
-        if self.fitted.is_ode:
-            return information.of_ode(self.fitted, self.loss)
-        return information.of_state_space(self.fitted, self.details)
-
-    @property
-    def stderr(self) -> dict[str, Tensor]:
-        """Like ``params``. Infinite where the data cannot determine an entry, and NaN on a bound."""
-        return self.split(self.information.covariance.stderr)
-
-    def split(self, whole: np.ndarray) -> dict[str, Tensor]:
-        """``[..., entries]`` -> attribute name -> ``[..., *shape]``."""
-        parts = torch.tensor(whole).split([value.numel() for value in self.params.values()], dim=-1)
-        return {
-            name: part.reshape(whole.shape[:-1] + value.shape).to(value.device)
-            for (name, value), part in zip(self.params.items(), parts, strict=True)
-        }
-
-    @property
-    def covariance(self) -> pd.DataFrame:
-        """Between all the free entries, NaN for those without a standard error."""
-        covariance, entries = self.information.covariance, np.arange(len(self.names))
-        known = np.isfinite(covariance.stderr)
-        matrix = np.where(known[:, None] & known, covariance.among(entries, entries), np.nan)
-        return pd.DataFrame(matrix, index=self.names, columns=self.names)
-
-    @property
-    def correlation(self) -> pd.DataFrame:
-        stderr = self.information.covariance.stderr
-        return (self.covariance / stderr).div(stderr, axis=0)
-
-    @property
-    def on_bound(self) -> list[str]:
-        """The entries that lie on a bound."""
-        return [self.names[k] for k in np.flatnonzero(self.information.covariance.on_bound)]
-
-    @property
-    def unidentifiable(self) -> list[list[str]]:
-        """Each set of entries that can change together without changing the fit."""
-        return [[self.names[k] for k in entries] for entries in self.information.covariance.combinations()]
-
-    @property
-    def log_likelihood(self) -> float:
-        """For least squares, that of normal errors."""
-        return self.information.log_likelihood(self.loss) if self.fitted.is_ode else -self.loss
-
-    @property
-    def log_likelihood_error(self) -> float:
-        """The Monte Carlo error of a particle filter's log-likelihood, and otherwise 0."""
-        return 0.0 if self.fitted.is_ode else float(self.details.get("loss_error", math.nan))
-
-    @property
-    def aic(self) -> float:
-        """Akaike's criterion. A variance that least squares estimates counts as a parameter."""
-        return 2 * self._size - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> float:
-        """Schwarz's criterion."""
-        return math.log(self.information.count) * self._size - 2 * self.log_likelihood
-
-    @property
-    def _size(self) -> int:
-        return len(self.names) + math.isfinite(self.information.dof)
-
-    def entries(self, names: str | Sequence[str] | None = None) -> list[int]:
-        """The positions in ``names`` of these entries, or of all the entries of these attributes."""
-        if names is None:
-            return list(range(len(self.names)))
-        found = []
-        for name in [names] if isinstance(names, str) else names:
-            matching = [k for k, entry in enumerate(self.names) if name in (entry, entry.partition("[")[0])]
-            if not matching:
-                raise ValueError(
-                    f"{name!r} is not a free parameter. These are: {table.listed(self.names, 40)}"
-                )
-            found += matching
-        return list(dict.fromkeys(found))
-
-    def entry(self, name: str) -> int:
-        """The position in ``names`` of one entry."""
-        first, *others = self.entries(name)
-        if others:
-            raise ValueError(f"{name!r} has several entries. Name one, such as {self.names[first]!r}")
-        return first
 
     def profile(
         self,
@@ -272,7 +141,7 @@ class Result:
 
         For a ``StateSpace`` without ``data`` or ``experiments``: its hidden states, and how the search went.
         """
-        from torchsysid.estimation.report.fit_plots import plot_fit
+        from torchsysid.estimation.report.fit_plot import plot_fit
         from torchsysid.estimation.stochastic.plot import plot_state_space
 
         if not self.fitted.is_ode and data is None and experiments is None:
@@ -284,18 +153,18 @@ class Result:
 
     def plot_residuals(self, data: Data | None = None) -> Figure:
         """Each output's residuals over time, and their autocorrelation."""
-        from torchsysid.estimation.report.fit_plots import plot_residuals
+        from torchsysid.estimation.report.residual_plot import plot_residuals
 
         return plot_residuals(self, self.rows(data))
 
     def plot_convergence(self) -> Figure:
         """The best loss against the evaluations."""
-        from torchsysid.estimation.report.fit_plots import plot_convergence
+        from torchsysid.estimation.report.search_plots import plot_convergence
 
         return plot_convergence(self)
 
     def plot_starts(self) -> Figure:
         """The sorted final losses of the independent starts."""
-        from torchsysid.estimation.report.fit_plots import plot_starts
+        from torchsysid.estimation.report.search_plots import plot_starts
 
         return plot_starts(self)

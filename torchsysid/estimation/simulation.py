@@ -61,12 +61,6 @@ def simulate(
     return data.index_frame(columns)
 
 
-def indexed(data: Data, columns: dict[str, np.ndarray]) -> pd.DataFrame:
-    """The columns, after the data's experiment and time."""
-    index = data.index_frame()
-    return pd.concat([index, pd.DataFrame(columns, index=index.index)], axis=1)
-
-
 class Simulator:
     """The states and then the outputs of an ODE model at every row, for many parameter vectors."""
 

@@ -14,14 +14,16 @@ import pandas as pd
 from torchsysid.models.measurement import NoCentre
 
 if TYPE_CHECKING:
+    from torchsysid.estimation.estimate import Estimate
     from torchsysid.estimation.result import Result
 
 MOST_ROWS, MOST_NAMES = 40, 12
-MOST_FILTERED = 2000  # rows of a state-space fit beyond which its RMSE takes too long to print
+#: By engine, the rows of a state-space fit beyond which its RMSE takes too long to print.
+MOST_FILTERED = {"compiled": 20_000, "torch": 2000}
 STRONG = 0.95  # a correlation that is worth a remark
 
 
-def parameter_frame(result: Result, level: float) -> pd.DataFrame:
+def parameter_frame(result: Estimate, level: float) -> pd.DataFrame:
     information, box = result.information, result.fitted.box
     covariance = information.covariance
     theta, lower, upper, range_ = (
@@ -31,12 +33,11 @@ def parameter_frame(result: Result, level: float) -> pd.DataFrame:
     stderr = covariance.stderr
     reach = information.quantile(level) * stderr
     side = np.where(theta - lower < upper - theta, "on its lower bound", "on its upper bound")
+    poor = np.isfinite([stderr, lower, upper]).all(axis=0) & (stderr > range_)
     marks = (
         np.where(covariance.undetermined, "not identifiable", ""),
         np.where(covariance.on_bound, side, ""),
-        np.where(
-            np.isfinite([stderr, lower, upper]).all(axis=0) & (stderr > range_), "poorly determined", ""
-        ),
+        np.where(poor, "poorly determined", ""),
     )
     columns = {
         "estimate": theta,
@@ -51,12 +52,8 @@ def parameter_frame(result: Result, level: float) -> pd.DataFrame:
 def as_text(result: Result) -> str:
     cells = _cells(result)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    table = [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>>><", widths, strict=True)
-        ).rstrip()
-        for row in cells
-    ]
+    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<>>><", widths, strict=True))
+    table = [line.format(*row).rstrip() for row in cells]
     facts = [f"{name:<16}{value}" for name, value in _facts(result)]
     remarks = [textwrap.fill(remark, 100, subsequent_indent="  ") for remark in _remarks(result)]
     return "\n\n".join("\n".join(part) for part in ([_heading(result)], table, facts, remarks) if part)
@@ -84,9 +81,7 @@ def _heading(result: Result) -> str:
 def _cells(result: Result) -> list[tuple[str, ...]]:
     frame = result.to_frame()
     rows: list[tuple[str, ...]] = [("parameter", "estimate", "std. error", "95% interval", "")]
-    for name, (estimate, stderr, lower, upper, note) in zip(
-        frame.index, frame[:MOST_ROWS].to_numpy(), strict=False
-    ):
+    for name, estimate, stderr, lower, upper, note in frame[:MOST_ROWS].itertuples():
         if 0 <= stderr < math.inf:
             # Enough digits to tell the ends of the interval apart.
             digits = int(np.clip(3 + np.log10(max(abs(estimate), 1e-300)) - np.log10(stderr + 1e-300), 4, 10))
@@ -112,7 +107,7 @@ def _facts(result: Result) -> list[tuple[str, ...]]:
         ("log-likelihood", f"{result.log_likelihood:.3f}" + f", Monte Carlo error {error:.2g}" * (error > 0)),
         ("AIC, BIC", f"{result.aic:.2f}, {result.bic:.2f}"),
     ]
-    if result.fitted.is_ode or len(result.fitted.data) <= MOST_FILTERED:
+    if result.fitted.is_ode or len(result.fitted.data) <= MOST_FILTERED[result.engine]:
         with contextlib.suppress(RuntimeError, NoCentre):  # the model cannot predict: the rest still holds
             facts.append(("RMSE", ", ".join(f"{name} {value:.4g}" for name, value in result.rmse().items())))
     if len(result.final_losses) > 1:

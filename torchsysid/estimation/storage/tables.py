@@ -50,7 +50,12 @@ def _dates(dates: pd.DatetimeIndex) -> dict[str, Any]:
 
 def _from_dates(saved: dict[str, Any]) -> pd.DatetimeIndex:
     dates = pd.DatetimeIndex(saved["ticks"].view(f"datetime64[{saved['unit']}]"))
-    return dates if saved["zone"] is None else dates.tz_localize("UTC").tz_convert(saved["zone"])
+    if saved["zone"] is None:
+        return dates
+    try:
+        return dates.tz_localize("UTC").tz_convert(saved["zone"])
+    except (KeyError, ValueError):  # a zone that has no name, or none on this machine
+        return dates.tz_localize("UTC")
 
 
 def slots(model: nn.Module) -> dict[str, list[Any]]:
@@ -80,9 +85,6 @@ def _from_label(saved: Any) -> Any:
     if isinstance(saved, list):
         return tuple(map(_from_label, saved))
     if isinstance(saved, dict):
-        return (
-            pd.Timestamp(saved["date"])
-            if "T" in saved["date"]
-            else datetime.date.fromisoformat(saved["date"])
-        )
+        text = saved["date"]
+        return pd.Timestamp(text) if "T" in text else datetime.date.fromisoformat(text)
     return saved

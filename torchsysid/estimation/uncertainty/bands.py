@@ -13,8 +13,9 @@ from torchsysid.data.cells import matches
 from torchsysid.data.table import Data
 from torchsysid.estimation.simulation import Simulator
 from torchsysid.estimation.uncertainty.covariance import squares
+from torchsysid.estimation.uncertainty.curvature import RTOL
 from torchsysid.estimation.uncertainty.fitted import Fitted
-from torchsysid.estimation.uncertainty.information import RTOL, Information
+from torchsysid.estimation.uncertainty.information import Information
 from torchsysid.estimation.uncertainty.noise import Noise
 from torchsysid.ode.kernel.layout import FAILURES
 

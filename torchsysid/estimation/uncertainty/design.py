@@ -16,7 +16,7 @@ from torchsysid.data.table import Data
 from torchsysid.estimation.options import chosen_seed
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.uncertainty.covariance import squares
-from torchsysid.estimation.uncertainty.information import magnitudes
+from torchsysid.estimation.uncertainty.curvature import magnitudes
 from torchsysid.estimation.uncertainty.plans import Plans
 from torchsysid.ode.schedule import Schedule
 from torchsysid.optim.search import Search
@@ -75,8 +75,18 @@ def design_experiment(
         raise ValueError("say what to choose: inputs={'u': (lower, upper)}, samples=8, or both")
     plans = Plans(result, result.rows(template), inputs or {}, count("pieces", pieces), samples)
     judge = _Judge(result, plans, criterion, parameters)
+    best = _searched(plans, judge, chosen_seed(seed))
+    covariances = np.concatenate([judge.covariances(plans.data(unit)) for unit in (None, best[None])])
+    before, after = judge.costs(covariances)
+    variances, assumed = covariances.diagonal(axis1=1, axis2=2), squares(covariances) / VAGUE**2
+    stderr = np.where(assumed > 0.1 * variances, np.inf, np.sqrt(variances) * judge.scale)
+    table = pd.DataFrame(stderr.T, [result.names[k] for k in judge.entries], ["template", "design"])
+    return Design(*plans.finished(best), table, math.exp(before - after))
 
-    generator = torch.Generator().manual_seed(chosen_seed(seed))
+
+def _searched(plans: Plans, judge: _Judge, seed: int) -> np.ndarray:
+    """The point of the unit box with the best plan that the adaptive random search finds."""
+    generator = torch.Generator().manual_seed(seed)
     starts = torch.rand(SEARCHERS, plans.size, generator=generator, dtype=torch.float64)
     ends = torch.zeros_like(starts[0]), torch.ones_like(starts[0])
     search = Search(starts, *ends, step=0.3, directions=16, generator=generator)
@@ -97,13 +107,7 @@ def design_experiment(
             break
     if least == math.inf:
         raise RuntimeError("the model fails for every plan that was tried. Narrow the limits of the inputs")
-
-    covariances = np.concatenate([judge.covariances(plans.data(unit)) for unit in (None, best[None])])
-    before, after = judge.costs(covariances)
-    variances, assumed = covariances.diagonal(axis1=1, axis2=2), squares(covariances) / VAGUE**2
-    stderr = np.where(assumed > 0.1 * variances, np.inf, np.sqrt(variances) * judge.scale)
-    table = pd.DataFrame(stderr.T, [result.names[k] for k in judge.entries], ["template", "design"])
-    return Design(*plans.finished(best), table, math.exp(before - after))
+    return best
 
 
 class _Judge:
@@ -113,14 +117,9 @@ class _Judge:
         self, result: Result, plans: Plans, criterion: str, parameters: Sequence[str] | None
     ) -> None:
         self.surface, point = result.fitted.surface()
-        self.declared, self.criterion, self.unit = plans.declared, criterion, result.information.unit
-        if not self.unit > 0:
-            raise ValueError("the fit leaves no residual from which to judge the noise. Give the data an sd")
-        free, (label,), known = (
-            self.surface.objective.free,
-            plans.template.experiments,
-            result.fitted.data.experiments,
-        )
+        self.declared, self.criterion, self.unit = plans.declared, criterion, result.information.known_unit()
+        free, known = self.surface.objective.free, result.fitted.data.experiments
+        (label,) = plans.template.experiments
         if label not in known and not free.shared_only:
             raise ValueError(
                 f"the model has parameters for each experiment, and none for the template's {label!r}"

@@ -13,11 +13,9 @@ from torchsysid.core.importing import library
 from torchsysid.data.cells import matches
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.covariance import Covariance, count_columns, roots, squares
+from torchsysid.estimation.uncertainty.curvature import observed, precisely
 from torchsysid.estimation.uncertainty.fitted import Fitted
-from torchsysid.ode.engine import STORED
 
-#: The solver's tolerance here, at which a flat direction stands out from its error.
-RTOL = 1e-10
 #: An entry is on its bound within this share of its range and of its standard error.
 NEAR = 1e-3
 
@@ -44,16 +42,18 @@ class Information:
     remarks: tuple[str, ...] = ()
     on_edge: bool = False
 
+    def known_unit(self) -> float:
+        """``unit``, for work that cannot be done without it."""
+        if not self.unit > 0:
+            raise ValueError("the fit leaves no residual from which to judge the noise. Give the data an sd")
+        return self.unit
+
     def quantile(self, level: float) -> float:
         """How many standard errors reach to each side. Its square is the F or chi-squared quantile."""
         if not (isinstance(level, numbers.Real) and 0 < level < 1):
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        special = library("scipy.special")
-        return float(
-            special.ndtri(0.5 + level / 2)
-            if math.isinf(self.dof)
-            else special.stdtrit(self.dof, 0.5 + level / 2)
-        )
+        special, share = library("scipy.special"), 0.5 + level / 2
+        return float(special.ndtri(share) if math.isinf(self.dof) else special.stdtrit(self.dof, share))
 
     def profile_quantile(self, level: float) -> float:
         """On an edge each entry can add two degrees of freedom to the likelihood ratio, as w of Uniform(0, w) does."""
@@ -92,7 +92,7 @@ def of_ode(fitted: Fitted, loss: float) -> Information:
     if not curvature.any():
         remarks.append("The loss has no usable derivatives at the estimate.")
     elif surface.likelihood:
-        correction = _observed(surface, point, curvature, root)
+        correction = observed(surface, point, curvature, root)
         if on_edge := correction is None and surface.edged:
             remarks.append(
                 "Measurements lie on the edge of the distribution, where standard errors are only a rough guide. "
@@ -102,15 +102,18 @@ def of_ode(fitted: Fitted, loss: float) -> Information:
             remarks.append("The loss is not a smooth bowl here, so the expected information was used.")
         else:
             root = root @ correction
-    outputs = surface.objective.engine.system.declared.outputs
-    given = {outputs[k] for key in fitted.data.sd for k in matches(key, outputs)}
-    if given and len(given) < len(outputs):
-        remarks.append(f"The sd of {', '.join(name for name in outputs if name not in given)} is taken as 1.")
+    remarks += _on_missing_sd(fitted)
 
     index = free.index[:, : free.directions].cpu().numpy()
     whole = _gathered(index, free.own, free.size, root * np.sqrt(2 * unit), flat, on_bound, undetermined)
     constant = count / 2 * math.log(2 * math.pi) - weights[weights > 0].log().sum().item()
     return Information(whole, count, dof, unit, surface.likelihood, constant, tuple(remarks), on_edge)
+
+
+def _on_missing_sd(fitted: Fitted) -> list[str]:
+    given = {k for key in fitted.data.sd for k in matches(key, fitted.outputs)}
+    without = [name for k, name in enumerate(fitted.outputs) if k not in given]
+    return [f"The sd of {', '.join(without)} is taken as 1."] if given and without else []
 
 
 def of_state_space(fitted: Fitted, details: dict[str, Any]) -> Information:
@@ -133,17 +136,6 @@ def of_state_space(fitted: Fitted, details: dict[str, Any]) -> Information:
     )
 
 
-def precisely(surface: Surface, point: np.ndarray) -> tuple[Surface, np.ndarray, np.ndarray]:
-    """The surface at ``RTOL`` if the solver manages that, and each job's gradient and curvature on it."""
-    settings = surface.objective.settings
-    tight = surface.on_part(settings=settings._replace(rtol=min(settings.rtol, RTOL)))
-    for candidate in (tight, surface):
-        loss, gradient, curvature = candidate.expansions(point[None])
-        if np.isfinite(loss[0]):
-            return candidate, gradient[0], curvature[0]
-    return surface, np.zeros_like(gradient[0]), np.zeros_like(curvature[0])
-
-
 def _on_bound(
     surface: Surface, point: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, unit: float
 ) -> np.ndarray:
@@ -157,58 +149,12 @@ def _on_bound(
     return on_bound
 
 
-def _observed(surface: Surface, point: np.ndarray, fisher: np.ndarray, root: np.ndarray) -> np.ndarray | None:
-    """What turns the root for Fisher's information into that for the Hessian, unless the loss has none."""
-    own = surface.objective.free.own
-    alone = surface.summed(fisher.diagonal(axis1=1, axis2=2)) ** -0.5  # each entry's error, the others held
-    step = np.fmin(1e-3 * alone, 1e-4 * magnitudes(surface, point[:, : len(own)]))
-    used = np.asarray(root.any(axis=1))
-    used[:, ~own] = used[:, ~own].any(axis=0)
-    corrections = []
-    for hessian in (_hessian(surface, point, step), _hessian(surface, point, 4 * step)):
-        if not np.isfinite(hessian).all():
-            return None
-        correction, flat = roots(root.mT @ hessian @ root, own, ~used)
-        if flat.any():
-            return None
-        corrections.append(correction)
-    # At a kink, as in a Laplace likelihood, differences see a curvature that depends on their step.
-    return corrections[0] if np.allclose(squares(corrections[0]), squares(corrections[1]), rtol=0.2) else None
-
-
-def _hessian(surface: Surface, point: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """``[J, D, D]`` from differences of each job's gradient. NaN if the model fails."""
-    (lower, upper, _, _), size = surface.limits, step.shape[1]
-    ends = np.clip([point[:, :size] + step, point[:, :size] - step], lower, upper)
-    points = np.tile(point, (2, size, 1, 1))
-    for k in range(size):
-        points[:, k, :, k] = ends[..., k]
-    parts = np.array_split(points.reshape(-1, *point.shape), min(2 * size, 1 + points.size * size // STORED))
-    losses, gradients = map(
-        np.concatenate, zip(*(surface.expansions(part)[:2] for part in parts), strict=True)
-    )
-    hessian = (gradients[:size] - gradients[size:]).transpose(1, 2, 0) / (ends[0] - ends[1])[:, None, :]
-    return np.where(np.isfinite(losses).all(), (hessian + hessian.mT) / 2, np.nan)
-
-
-def magnitudes(surface: Surface, values: np.ndarray) -> np.ndarray:
-    """A large change in each of the free local entries."""
-    _, _, log, width = surface.limits
-    return np.where(log, values, np.minimum(width, np.abs(values) + 0.01 * width))
-
-
 def _gathered(index: np.ndarray, own: np.ndarray, size: int, *local: np.ndarray) -> Covariance:
     """The rows of ``[J, D, ...]`` arrays by whole entry. An entry that no job sees is undetermined."""
     flat = np.zeros((size, len(own)))
     flat[:, own.argmax()] = 1.0
-    blank = Covariance(
-        np.zeros_like(flat),
-        flat,
-        own,
-        len(index) + np.arange(size),
-        np.zeros(size, bool),
-        np.ones(size, bool),
-    )
+    apart, nowhere = len(index) + np.arange(size), np.zeros(size, dtype=bool)
+    blank = Covariance(np.zeros_like(flat), flat, own, apart, on_bound=nowhere, undetermined=~nowhere)
     for whole, part in zip((blank.root, blank.flat, blank.on_bound, blank.undetermined), local, strict=True):
         whole[index] = part
     blank.group[index] = np.where(own, np.arange(len(index))[:, None], -1)

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from torchsysid.core.options import count
 from torchsysid.core.parameter import parse_bounds
+from torchsysid.data.cells import unused_name
 from torchsysid.data.table import Data
 from torchsysid.estimation.result import Result
 from torchsysid.estimation.uncertainty.bands import deviations
+
+
+class _Choice(NamedTuple):
+    """A column that is chosen: for each row its coordinate of the unit box, or -1, and its limits."""
+
+    coordinate: np.ndarray
+    lower: float
+    upper: float
 
 
 class Plans:
@@ -39,38 +49,37 @@ class Plans:
         measured = np.isfinite(fitted.measurements(template))[template.order]
         self.measured = measured if measured.any() else ~measured
         self.samples = 0 if samples is None else count("samples", samples)
-        self.chosen: dict[
-            str, tuple[np.ndarray, float, float]
-        ] = {}  # each row's coordinate, or -1; the limits
+        self.chosen: dict[str, _Choice] = {}
         self.size = 0
         for name, pair in limits.items():
-            if name not in self.columns:
-                raise ValueError(
-                    f"{name!r} is not one of the model's inputs and impulses, {list(self.columns)}"
-                )
             lower, upper = map(float, parse_bounds(pair))
             if math.isinf(upper - lower):
                 raise ValueError(f"the limits of {name!r} must both be finite, not {pair!r}")
-            if name in declared.impulses:
-                dosed = np.nan_to_num(self.columns[name]) != 0
-                if not dosed.any():
-                    raise ValueError(
-                        f"the template has no dose in {name!r}. Give one at each time that may have one"
-                    )
-                piece = np.where(dosed, dosed.cumsum() - 1, -1)
-            else:
-                rank = np.unique(self.times, return_inverse=True)[1]
-                levels = min(pieces, max(rank[-1], 1))
-                piece = np.minimum(rank * levels // max(rank[-1], 1), levels - 1)
-            self.chosen[name] = np.where(piece < 0, -1, self.size + piece), lower, upper
+            piece = self._pieces(name, pieces)
+            self.chosen[name] = _Choice(np.where(piece < 0, -1, self.size + piece), lower, upper)
             self.size += piece.max() + 1
         self.size += self.samples
         # Information does not depend on what is measured, but a likelihood needs a value that is possible.
-        self.stand_ins = np.nan_to_num(
-            pd.DataFrame(fitted.measurements(fitted.data)).min().to_numpy(), nan=1.0
-        )
+        least = np.fmin.reduce(fitted.measurements(fitted.data), axis=0)
+        self.stand_ins = np.nan_to_num(least, nan=1.0)
         typical = np.nanmedian(deviations(fitted, fitted.data), axis=0)
         self.sd = dict(zip(fitted.outputs, typical.tolist(), strict=True)) if fitted.data.sd else None
+
+    def _pieces(self, name: str, most: int) -> np.ndarray:
+        """For each row, the number of the level or the dose that it gets, or -1."""
+        if name not in self.columns:
+            raise ValueError(f"{name!r} is not one of the model's inputs and impulses, {list(self.columns)}")
+        if name in self.declared.impulses:
+            dosed = np.nan_to_num(self.columns[name]) != 0
+            if not dosed.any():
+                raise ValueError(
+                    f"the template has no dose in {name!r}. Give one at each time that may have one"
+                )
+            return np.where(dosed, dosed.cumsum() - 1, -1)
+        rank = np.unique(self.times, return_inverse=True)[1]
+        intervals = max(rank[-1], 1)
+        levels = min(most, intervals)
+        return np.minimum(rank * levels // intervals, levels - 1)
 
     def _table(self, unit: np.ndarray | None) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The times and the other columns, each ``[plans, rows]``. Without ``unit``, the template's."""
@@ -93,7 +102,7 @@ class Plans:
     def data(self, unit: np.ndarray | None) -> Data:
         """An experiment for each point."""
         times, columns = self._table(unit)
-        clock = "t" + "_" * max(map(len, columns))
+        clock = unused_name(columns)
         table = {name: values.ravel() for name, values in columns.items()}
         table |= {clock: times.ravel(), f"{clock}run": np.repeat(np.arange(len(times)), times.shape[1])}
         return Data(table, time=clock, experiment=f"{clock}run", sd=self.sd)

@@ -74,15 +74,18 @@ class Ray:
             return sorted({min(distance, self.limit) for distance in ahead[::stride].tolist()} - {inner})
         miss = min(abs(self.points[distance].height - self.target) for distance in (inner, outer))
         if miss < (0.3 if self.noisy else 0.01) or outer - inner < (0.1 if self.noisy else 1e-3) * outer:
-            sparse = (
-                not self.noisy
-                and np.diff(sorted(d for d in self.points if d <= inner)).max(initial=0) > 0.4 * inner
-            )
-            return sorted({inner * share for share in FIRST[:3]} - self.points.keys()) if sparse else []
+            return self._gaps(inner)
         crossing = self.crossing()
         guess = crossing if crossing < outer else 0.75 * inner + 0.25 * outer
         # The outer point is fitted again from nearer by, in case it was high only for its poor start.
         return [guess] if self.noisy else [guess, (inner + outer) / 2, outer]
+
+    def _gaps(self, inner: float) -> list[float]:
+        """More distances inside the interval, if its points are too few for a curve."""
+        widest = np.diff(sorted(d for d in self.points if d <= inner)).max(initial=0)
+        if self.noisy or widest <= 0.4 * inner:
+            return []
+        return sorted({inner * share for share in FIRST[:3]} - self.points.keys())
 
     def _start(self, distance: float) -> np.ndarray:
         behind = sorted(d for d, point in self.points.items() if d < distance and point.height < self.target)

@@ -1,4 +1,4 @@
-"""The fit over the data, its residuals, and how the search went."""
+"""The fit with its bands over the data."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from matplotlib.axes import Axes
 
 from torchsysid.data.cells import changes
 from torchsysid.data.table import Data
-from torchsysid.estimation.report.figures import Figure, abscissa, label, panels, time_axis
-from torchsysid.estimation.uncertainty.bands import BANDS, deviations
+from torchsysid.estimation.report.figures import Figure, abscissa, panels, time_axis
+from torchsysid.estimation.uncertainty.bands import BANDS
 from torchsysid.models.base import names_of
 
 if TYPE_CHECKING:
     from torchsysid.estimation.result import Result
 
-MOST_EXPERIMENTS, MOST_PANELS, CURVE_POINTS, MOST_LAGS = 12, 120, 300, 40
+MOST_EXPERIMENTS, MOST_PANELS, CURVE_POINTS = 12, 120, 300
 MOST_CORNERS = 20_000
 
 
@@ -63,7 +63,9 @@ def _draw_curve(
             axes.fill_between(*_envelope(x, lower, upper), alpha=alpha, label=text, color="C0", linewidth=0)
 
 
-def _envelope(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, ...]:
+def _envelope(
+    x: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A band with fewer corners, where it has many to a pixel: each run of rows has its widest."""
     if len(x) <= MOST_CORNERS:
         return x, lower, upper
@@ -74,67 +76,6 @@ def _envelope(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> tuple[np.n
     return x[corners], np.fmin.reduceat(lower, starts).repeat(2), np.fmax.reduceat(upper, starts).repeat(2)
 
 
-def plot_residuals(result: Result, data: Data) -> Figure:
-    outputs, table = result.fitted.outputs, result.residuals(data)
-    residuals = (table[list(outputs)].to_numpy() / deviations(result.fitted, data))[data.order]
-    x, experiment = abscissa(data)[data.order], data.experiment_numbers[data.order]
-    figure, grid = panels(2 * len(outputs), 2, width=4.6)
-    for name, values, left, right in zip(outputs, residuals.T, grid[::2], grid[1::2], strict=True):
-        present = np.isfinite(values)
-        for colour in range(min(10, len(data.experiments))):
-            rows, size = present & (experiment % 10 == colour), 3.7 if len(values) < 500 else 1.7
-            left.plot(x[rows], values[rows], "o", color=f"C{colour}", markersize=size, markeredgewidth=0)
-        time_axis(left, data, f"residual of {name}" + " / sd" * bool(result.fitted.data.sd))
-        correlations = autocorrelation(values[present], experiment[present])
-        lags, limit = 1 + np.arange(len(correlations)), 1.96 / np.sqrt(max(present.sum(), 1))
-        right.axhspan(-limit, limit, color="0.9", label="95% for white noise")
-        right.vlines(lags, 0, correlations, linewidth=2.5)
-        right.set_ylim(-1, 1)
-        right.locator_params(axis="x", integer=True)
-        label(right, "lag, in measurements", "autocorrelation")
-        for axes in (left, right):
-            axes.axhline(0, color="0.3", linewidth=0.8)
-    grid[1].legend(frameon=False, loc="lower right")
-    return figure
-
-
-def autocorrelation(values: np.ndarray, experiment: np.ndarray) -> np.ndarray:
-    """About zero, from lag 1 on, over pairs from the same experiment."""
-    most = min(MOST_LAGS, np.bincount(experiment, minlength=1).max() // 2)
-    products = [
-        (values[k:] * values[:-k])[experiment[k:] == experiment[:-k]].sum() for k in range(1, most + 1)
-    ]
-    return np.array(products) / max(values @ values, 1e-300)
-
-
-def plot_convergence(result: Result) -> Figure:
-    figure, (axes,) = panels(1, 1, 6, 3.5)
-    evaluations, losses = np.array([*result.history, (result.evaluations, result.loss)]).T
-    axes.step(evaluations, losses, where="post", marker=".")
-    name = "loss of the best point so far" if result.fitted.is_ode else "loss, as the search estimated it"
-    _loss_axis(axes, losses, "evaluations", name)
-    return figure
-
-
-def plot_starts(result: Result) -> Figure:
-    figure, (axes,) = panels(1, 1, 6, 3.5)
-    losses = np.array(result.final_losses or [result.loss])
-    ranks, agreed, failed = 1 + np.arange(len(losses)), max(result.agreed, 1), int(np.isinf(losses).sum())
-    axes.plot(ranks[:agreed], losses[:agreed], "o", markersize=4, label=f"{agreed} reached the best")
-    axes.plot(ranks[agreed:], losses[agreed:], "o", markersize=4, color="0.6")
-    axes.legend(frameon=False)
-    axes.locator_params(axis="x", integer=True)
-    _loss_axis(axes, losses, "starts, sorted" + f" ({failed} failed)" * bool(failed), "final loss")
-    return figure
-
-
-def _loss_axis(axes: Axes, losses: np.ndarray, x: str, y: str) -> None:
-    finite = losses[np.isfinite(losses)]
-    if len(finite) and np.ptp(finite) > 10 * np.abs(finite.min()):
-        axes.set_yscale("log" if finite.min() > 0 else "symlog")
-    label(axes, x, y)
-
-
 def _finer(result: Result, part: Data) -> Data:
     """One experiment with more rows between its own, for a smooth curve. Inputs pass over empty cells."""
     model = result.fitted.models[0]
@@ -142,17 +83,15 @@ def _finer(result: Result, part: Data) -> Data:
     first, last = part.times.min(), part.times.max()
     first = t0 if isinstance(t0, int | float) and 0 < first - t0 < last - first else first
     extra = np.setdiff1d(np.linspace(first, last, CURVE_POINTS * (len(part) < CURVE_POINTS)), part.times)
+    times = np.append(part.times, extra)
     table = {
         name: np.append(part.column(name), np.full(len(extra), np.nan))
         for name in (*names_of(model, "inputs"), *model.impulses)
     }
-    for name in filter(
-        part.has, (given for given in result.fitted.data.sd.values() if isinstance(given, str))
-    ):
+    sd_columns = [given for given in result.fitted.data.sd.values() if isinstance(given, str)]
+    for name in filter(part.has, sd_columns):
         values = part.column(name)[part.order]
         known = np.isfinite(values)
         if known.any():
-            table[name] = np.interp(
-                np.append(part.times, extra), part.times[part.order][known], values[known]
-            )
-    return part.with_rows(np.append(part.times, extra), table)
+            table[name] = np.interp(times, part.times[part.order][known], values[known])
+    return part.with_rows(times, table)
