@@ -89,6 +89,8 @@ def _array(name: str, column: Any) -> Any:
         column = (column.double() if column.is_floating_point() else column).numpy(force=True)
     elif isinstance(getattr(column, "dtype", None), pd.DatetimeTZDtype):
         return pd.array(column, copy=True)
+    elif isinstance(column, pd.Series | pd.Index):  # pandas 2.2 gives np.array its own memory
+        column = np.asarray(column)
     elif isinstance(column, np.ma.MaskedArray):
         column = np.ma.filled(column.astype(np.float64), np.nan)
     array = np.array(column)

@@ -80,6 +80,11 @@ class Fitted:
     def outputs(self) -> tuple[str, ...]:
         return names_of(self.models[0], "outputs") or names_of(self.models[0], "states")
 
+    @property
+    def engine_for_variants(self) -> str:
+        """For work that also draws or predicts measurements, which may not compile although the fit did."""
+        return "auto" if self.options["engine"] == "compiled" else "torch"
+
     def measurements(self, data: Data) -> np.ndarray:
         """``[rows, outputs]`` in the table's order, NaN where the data lack a cell or a whole column."""
         blank = np.full(len(data), np.nan)

@@ -79,7 +79,7 @@ class _Forecaster(FilterLikelihood):
 
     def __init__(self, fitted: Fitted, data: Data, kind: type[Step]) -> None:
         self.kind, model = kind, fitted.problem().model
-        engine = "auto" if fitted.options["engine"] == "compiled" else "torch"
+        engine = fitted.engine_for_variants
         free = FreeParameters(model, data.experiments)
         super().__init__(model, data, free, engine=engine, particles=PARTICLES, seed=0, resample_below=0.5)
         self.series.complete[:] = True  # or there would be no lookahead

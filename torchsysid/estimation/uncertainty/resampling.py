@@ -117,10 +117,10 @@ def _refit_state_space(fitted: Fitted, job: tuple[int, np.random.Generator]) -> 
     """Simulate one record, with the gaps of the real one, and search from the estimate."""
     model, data, seeds = fitted.problem().model, fitted.data, job[1].integers(2**62, size=2).tolist()
     free = FreeParameters(model, data.experiments)
-    before = free.values()
+    before, engine = free.values(), fitted.engine_for_variants
     try:
         assign(free.tensors, fitted.theta)
-        drawn = simulate(model, data, seed=seeds[0])[list(fitted.outputs)].to_numpy()
+        drawn = simulate(model, data, seed=seeds[0], engine=engine)[list(fitted.outputs)].to_numpy()
         record = np.where(np.isnan(fitted.measurements(data)), np.nan, drawn)
         columns = dict(zip(fitted.outputs, record.T, strict=True))
         problem = Problem(model, data.with_columns(columns), seed=seeds[1], **fitted.options)
