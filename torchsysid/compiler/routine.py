@@ -14,6 +14,10 @@ from torchsysid.compiler.graph import Node, ordered, rewrite, sources
 from torchsysid.compiler.ops import OPS
 
 
+#: LLVM's time grows with the square of a basic block's length, so code is cut after this many lines.
+LINES_IN_A_BLOCK = 400
+
+
 class Place(NamedTuple):
     """Entry k of an array lies at ``offset + k + stride * d`` in pass d of a loop, plus ``at`` if ``moves``."""
 
@@ -133,28 +137,28 @@ class _Function:
         self.lines: list[str] = []
         self.names: dict[Node, str] = {}
         self.bases: dict[tuple[bool, int], str] = {}
+        self.label, self.block_start = "b0", 0
+        self.loaded: list[Node] = []  # in this basic block, of those that can be loaded again
 
     def text(self, name: str) -> str:
         self.lines += ["b0:", f"%moved = getelementptr {self.vector}, ptr %w, i64 %at"]
-        label = "b0"
+        self.lines.append("%never = icmp eq i64 %at, -9223372036854775808")
         for number, (before, passes, body) in enumerate(_schedule(self.routine, _expanded)):
             self._write(before, None)
             if passes == 1:
                 self._write(body, None)
                 continue
             loop, d = f"loop{number}", f"%d{number}"
-            self.lines += [
-                f"br label %{loop}",
-                f"{loop}:",
-                f"{d} = phi i64 [0, %{label}], [{d}.next, %{loop}]",
-            ]
+            self.lines += [f"br label %{loop}", f"{loop}:"]
+            self.lines.append(f"{d} = phi i64 [0, %{self.label}], [{d}.next, %{loop}.end]")
             self.bases = {}
             self._write(body, d)
-            label = f"after{number}"
+            self.label = label = f"after{number}"
+            self.lines += [f"br label %{loop}.end", f"{loop}.end:"]
             self.lines += [f"{d}.next = add i64 {d}, 1", f"{d}.more = icmp slt i64 {d}.next, {passes}"]
             self.lines += [f"br i1 {d}.more, label %{loop}, label %{label}", f"{label}:"]
         head = f"define void @{name}(ptr noalias %w, ptr noalias %c, i64 %at) #0 {{"
-        return "\n".join([head, *self.lines, "ret void", "}"])
+        return "\n".join([head, *self.lines, "br label %done", "done:", "ret void", "}"])
 
     def _add(self, code: str) -> str:
         name = f"%v{len(self.lines)}"
@@ -177,15 +181,33 @@ class _Function:
 
     def _write(self, items: Sequence[Node | _Store], d: str | None) -> None:
         for item in items:
+            if len(self.lines) - self.block_start > LINES_IN_A_BLOCK:
+                self._cut()
+            for arg in (item.value,) if isinstance(item, _Store) else item.args:
+                if arg not in self.names:
+                    self._read(arg, d)
             if isinstance(item, _Store):
                 address = self._address(item.array, item.entry, d)
                 self.lines.append(f"store {self.vector} {self.names[item.value]}, ptr {address}, align 8")
             elif item.op == "const":
                 self.names[item] = f"splat (double 0x{struct.pack('>d', item.value).hex()})"
             elif item.op == "var":
-                self.names[item] = self._load(item.value[0], item.value[1], d)
+                self._read(item, d)
             else:
                 self.names[item] = self._operation(item.op, [self.names[arg] for arg in item.args])
+
+    def _cut(self) -> None:
+        """Start a new basic block, behind a branch that LLVM cannot remove. It loads its parameters anew."""
+        self.block_start, self.label = len(self.lines), f"b{len(self.lines)}"
+        self.lines += [f"br i1 %never, label %done, label %{self.label}", f"{self.label}:"]
+        while self.loaded:
+            self.names.pop(self.loaded.pop(), None)
+
+    def _read(self, variable: Node, d: str | None) -> None:
+        array, entry = variable.value
+        self.names[variable] = self._load(array, entry, d)
+        if array == "p" or self.routine.places[array].shared:
+            self.loaded.append(variable)
 
     def _load(self, array: str, entry: int, d: str | None) -> str:
         address = self._address(array, entry, d)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchsysid.compiler.trace import Trace
 from torchsysid.compiler.tracing import Tracer, lock
+from torchsysid.core.as_written import as_written
 from torchsysid.ode.compiled import CompiledEngine
 from torchsysid.ode.programs import KEPT
 from torchsysid.ode.system import System
@@ -43,7 +44,7 @@ class Tracers:
 
     def engine(self) -> CompiledEngine:
         """The engine for the model as it is now. May raise ``Unsupported``."""
-        with lock:
+        with lock, as_written:
             traces = [self._start(), self._rate(), self._traced_row()]
             if self._engine is None or traces != self._traces:
                 self.system.check_state("initial", traces[0].shapes[0])
