@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import numba
 import numpy as np
 import torch
+import torchdiffeq
 from scipy.integrate import odeint
 from scipy.optimize import least_squares
 
@@ -44,9 +45,10 @@ def reacting_ring(x, t, p):
 
 
 def hybrid(x, t, p):
-    """Decay, and a network with 16 hidden units."""
-    hidden = xp.tanh((p[:32].reshape(16, 2) - 1) @ x)
-    return (p[32:].reshape(2, 16) - 1) @ hidden - 0.3 * x
+    """Decay, and a network with one hidden layer."""
+    units = len(p) // 4
+    hidden = xp.tanh((p[: 2 * units].reshape(units, 2) - 1) @ x)
+    return (p[2 * units :].reshape(2, units) - 1) @ hidden * (4 / units**0.5) - 0.3 * x
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,13 @@ def ring(n):
     return Case(f"{n} stiff states, 2 parameters", reacting_ring, start, np.array([2000.0, 0.5]), stiff=True)
 
 
+def network(weights):
+    truth = np.random.default_rng(0).uniform(0.3, 1.7, weights)
+    return Case(f"a network of {weights:,} weights", hybrid, np.ones(2), truth)
+
+
 ONE = Case("1 state, 10 rows", logistic, np.array([0.1]), np.array([0.8, 2.0]), 10)
-HYBRID = Case("a network of 64 weights", hybrid, np.ones(2), np.random.default_rng(0).uniform(0.3, 1.7, 64))
+HYBRID = network(64)
 LONG = Case("1 state, a million rows", logistic, np.array([0.1]), np.array([0.8, 2.0]), 10**6)
 
 
@@ -191,6 +198,25 @@ def gradient(case):
     return race(f"loss and gradient: {case.name}", ours, next(iter(peer.values()))(1e-13), peer)
 
 
+def on_the_torch_engine(case):
+    model, times = Model(case, 1.1 * case.truth), torch.from_numpy(case.times)
+    closure = sysid.Problem(model, case.data(), engine="torch").closure()
+
+    def ours():
+        closure()
+        return model.p.grad.numpy()
+
+    def theirs(rtol):
+        path = torchdiffeq.odeint(model, model.start, times, rtol=rtol, atol=rtol / 100)
+        return torch.autograd.grad((path - torch.from_numpy(case.measured)).square().sum(), model.p)[
+            0
+        ].numpy()
+
+    return race(
+        f"loss and gradient on the torch engine: {case.name}", ours, theirs(1e-12), {"torchdiffeq": theirs}
+    )
+
+
 def with_least_squares(case, measured):
     def residuals(p):
         return (case.with_scipy(p, 1e-8) - measured).ravel()
@@ -236,7 +262,8 @@ def importing():
 
 def rows() -> Iterator[Row]:
     yield from map(simulation, (ONE, LONG, chain(10), chain(100), ring(10), ring(100), HYBRID))
-    yield from map(gradient, (ONE, LONG, chain(10), chain(100), ring(100), HYBRID))
+    yield from map(gradient, (ONE, LONG, chain(10), chain(100), ring(100), HYBRID, network(1024)))
+    yield from map(on_the_torch_engine, (chain(10), network(65_536)))
     yield from map(local_fit, (ONE, LONG, chain(10), chain(100), ring(100)))
     yield local_fit(ONE, 1000)
     yield importing()

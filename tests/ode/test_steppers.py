@@ -112,7 +112,7 @@ def test_engines_agree(name):
         problem = sysid.Problem(reference.solved(), reference.data(), engine=engine, rtol=1e-9)
         theta = problem.free.values() * torch.tensor([[1.0], [1.1], [0.8]], dtype=torch.float64)
         losses = problem.losses(theta)
-        results.append((losses, problem.objective().gradient(theta[1:2])))
+        results.append((losses, problem.objective().differentiable(theta[1])[1]()))
         assert losses[0].item() == pytest.approx(reference.loss, rel=1e-5)
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-9)
 

@@ -96,7 +96,7 @@ def test_gradient_of_the_overflowing_tanks(engine):
     theta = precise.free.values() * 1.02
     steps = torch.diag(1e-5 * theta)
     expected = (precise.losses(theta + steps) - precise.losses(theta - steps)) / 2e-5
-    found = sysid.Problem(model, data, engine=engine).objective().gradient(theta[None])[0] * theta
+    found = sysid.Problem(model, data, engine=engine).objective().differentiable(theta)[1]() * theta
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5 * expected.abs().max())
 
 

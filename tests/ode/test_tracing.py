@@ -210,12 +210,32 @@ def test_torch_engine_is_not_misled_by_what_autograd_cannot_see(cut, count):
     )
 
 
-def test_torch_engine_refuses_the_gradient_of_a_model_that_has_changed():
-    model = Changing(lambda: 1.0)
+@pytest.mark.parametrize("count", [1, 50])
+def test_torch_engine_gives_the_gradient_of_the_model_as_it_was(count):
+    box, k = [1.0], [1 / count] * count
+    model = ode(lambda k, t, x: -box[0] * k.sum() * x, [1.0], k=k)
+    problem = sysid.Problem(model, zeros([1.0] * 3, experiment=[0, 1, 2]), engine="torch")
+    problem.closure()()
+    losses = [problem.loss()]
+    box[0] = 2.0
+    losses.append(problem.loss())
+    slopes = [torch.autograd.grad(loss, model.k)[0] for loss in losses]
+    np.testing.assert_allclose(slopes, [[-6 * np.exp(-2)] * count, [-12 * np.exp(-4)] * count], rtol=1e-6)
+
+
+def test_torch_engine_refuses_a_gradient_for_which_it_must_call_a_changed_model():
+    box = [1.0]
+    model = ode(lambda k, t, x: -box[0] * x * (t < k), [1.0], k=[0.5])
     loss = sysid.Problem(model, zeros([1.0]), engine="torch").loss()
-    model.number = 2.0
+    box[0] = 2.0
     with pytest.raises(RuntimeError, match="changed between"):
         loss.backward()
+
+
+def test_torch_engine_sees_a_jump_behind_plain_numbers():
+    model = ode(lambda k, t, x: x * float(t.item() < k.sum().item()), [1.0], k=[0.5])
+    found = loss_and_gradient(sysid.Problem(model, zeros([1.0]), engine="torch"))[1]
+    assert found == pytest.approx([2 * np.e], rel=1e-4)
 
 
 def test_memory_in_an_attribute_is_refused():

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from torchsysid.compiler.graph import Node, ordered, rewrite, sources
 from torchsysid.compiler.ops import OPS
 
-
 #: LLVM's time grows with the square of a basic block's length, so code is cut after this many lines.
 LINES_IN_A_BLOCK = 400
 

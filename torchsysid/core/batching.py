@@ -37,6 +37,8 @@ class Batched:
                 except (RuntimeError, TypeError, *REJECTIONS):
                     self._refused.add(axes)  # a fault of the model's own is raised again by the loop
             self.looping = True
+        else:
+            return tuple(part[None] for part in self.function(*(arg[0] for arg in args)))
         results = [self.function(*member) for member in zip(*args, strict=True)]
         return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
 

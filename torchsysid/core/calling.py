@@ -40,7 +40,7 @@ class Calling(TorchFunctionMode):
     Args:
         values: ``id`` of a parameter -> the tensor that takes its place.
         device: where every tensor of the call is put.
-        batched: under ``vmap``, any batched scalar. New buffers become batched like it, so that the
+        batched: under ``vmap``, any batched tensor. New buffers become batched like it, so that the
             model can write into them.
 
     Attributes:
@@ -57,7 +57,7 @@ class Calling(TorchFunctionMode):
         self.batched = batched
         self.checks: list[Tensor] = []
         self.escaped = False
-        self._converted: list[Tensor] = []  # kept alive, so that their ids stay theirs
+        self.converted: list[Tensor] = []  # kept alive, so that their ids stay theirs
 
     def __enter__(self) -> Calling:
         as_written.__enter__()
@@ -70,6 +70,11 @@ class Calling(TorchFunctionMode):
 
     def resolve(self, value: Any) -> Any:
         """What stands for ``value`` in this call. Call it outside the context."""
+        kind = type(value)
+        if kind is float or kind is int:
+            return value
+        if kind is tuple or kind is list:
+            return kind(map(self.resolve, value))
         if isinstance(value, Tensor):
             known = self.values.get(id(value))
             if known is not None:
@@ -86,13 +91,10 @@ class Calling(TorchFunctionMode):
                 )
             narrow = value.dtype in NARROW
             if narrow or value.device != self.device:
-                self._converted.append(value)
+                self.converted.append(value)
                 self.values[id(value)] = value.to(self.device, torch.float64 if narrow else value.dtype)
                 return self.values[id(value)]
             return value
-        kind = type(value)
-        if kind is tuple or kind is list:
-            return kind([self.resolve(item) for item in value])
         if isinstance(value, _SEQUENCES) and holds_tensor(list(value)):
             return [self.resolve(item) for item in value]
         if kind is torch.dtype and value in NARROW:
@@ -143,7 +145,7 @@ class Calling(TorchFunctionMode):
         if result.dtype in NARROW:
             result = func(*args, **{**kwargs, "dtype": torch.float64})
         if self.batched is not None and func in _BUFFERS:
-            return result + torch.zeros_like(self.batched, dtype=result.dtype)
+            return result + torch.zeros_like(self.batched.sum(), dtype=result.dtype)
         return result
 
     def _widened(self, args: tuple[Any, ...]) -> list[Any]:

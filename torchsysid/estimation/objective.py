@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -105,17 +106,24 @@ class Objective:
             return torch.cat([self.losses(part) for part in theta.split(size)])
         if not len(theta):
             return theta.new_zeros(0)
-        loss, status = self.engine.losses(self.work(theta))
-        each = loss.nan_to_num(torch.inf, torch.inf, torch.inf).masked_fill_(status != 0, torch.inf)
-        return each if len(self.jobs) == 1 else each.view(len(theta), -1).sum(dim=1)
+        return self._summed(*self.engine.losses(self.work(theta)))
 
-    def gradient(self, theta: Tensor) -> Tensor:
-        """``[P, n] -> [P, n]``, NaN for a candidate that fails."""
-        slopes = self.engine.gradient(self.work(theta), self.local_box)
-        if len(self.jobs) == 1 and self.free.shared_only:
-            return slopes
-        index = self.free.index[self.schedule.experiments[self.jobs], : self.free.directions]
-        return torch.zeros_like(theta).index_add_(1, index.flatten(), slopes.reshape(len(theta), -1))
+    def differentiable(self, theta: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+        """The loss of one ``[n]`` vector, and a function that gives its gradient, which is zero if it fails."""
+        lanes = self.engine.differentiable(self.work(theta[None]), self.local_box)
+
+        def gradient() -> Tensor:
+            slopes = lanes.gradient()
+            if len(self.jobs) > 1 or not self.free.shared_only:
+                index = self.free.index[self.schedule.experiments[self.jobs], : self.free.directions]
+                slopes = torch.zeros_like(theta).index_add_(0, index.flatten(), slopes.flatten())
+            return slopes.flatten().nan_to_num(0.0, 0.0, 0.0)  # an optimizer's moments stay finite
+
+        return self._summed(lanes.loss, lanes.status)[0], gradient
+
+    def _summed(self, loss: Tensor, status: Tensor) -> Tensor:
+        each = loss.nan_to_num(torch.inf, torch.inf, torch.inf).masked_fill_(status != 0, torch.inf)
+        return each if len(self.jobs) == 1 else each.view(-1, len(self.jobs)).sum(dim=1)
 
     def expansion(self, theta: Tensor, jobs: Tensor | None = None) -> Expansion:
         """The quadratic model of each candidate and job in its local entries: ``[P, J, ...]``."""

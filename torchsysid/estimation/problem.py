@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -137,7 +136,7 @@ class Problem:
 
     def loss(self, batch: Batch | None = None) -> Tensor:
         """The loss at the model's parameters, infinite if it fails there. An ODE's has a gradient."""
-        if not isinstance(self.model, ODE):
+        if not (isinstance(self.model, ODE) and torch.is_grad_enabled()):
             return self.losses(self.free.values()[None], batch)[0]
         objective = self.objective(batch)
         return _Loss.apply(objective, *objective.free.tensors)  # type: ignore[no-any-return]
@@ -226,26 +225,15 @@ class Closure:
 
 
 class _Loss(torch.autograd.Function):
-    """The gradient is solved for only when it is asked for, at the values that gave the loss."""
+    """The gradient is that at the values which gave the loss."""
 
     @staticmethod
     def forward(ctx: Any, objective: Objective, *parameters: Tensor) -> Tensor:
-        ctx.objective, ctx.theta = objective, objective.free.values()[None]
-        loss = objective.losses(ctx.theta)[0].clone()
-        ctx.loss = None if objective.engine.name == "compiled" else loss.item()
-        return loss
+        loss, ctx.gradient = objective.differentiable(objective.free.values())
+        ctx.free = objective.free
+        return loss.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        # The compiled engine keeps the model as it was. The torch engine can only call it again.
-        if ctx.loss is not None and not math.isclose(
-            ctx.objective.losses(ctx.theta).item(), ctx.loss, rel_tol=1e-6
-        ):
-            raise RuntimeError(
-                "the model has changed between loss() and backward(), or is random. On the torch engine, call "
-                "backward() on each loss before you change the model"
-            )
-        # A failed solve has no gradient. Zero leaves an optimizer's parameters and moments finite.
-        slopes = weight * ctx.objective.gradient(ctx.theta)[0].nan_to_num(0.0, 0.0, 0.0)
-        return None, *ctx.objective.free.split(slopes).values()
+        return None, *ctx.free.split(weight * ctx.gradient()).values()

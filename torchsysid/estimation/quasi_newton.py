@@ -65,14 +65,15 @@ def _minimise(
         nonlocal best, lowest
         monitor.spend(1)
         theta = box.from_unit(torch.from_numpy(point).to(start.device) / stretch)
-        loss = float(objective.losses(theta[None]))
+        value, gradient = objective.differentiable(theta)
+        loss = float(value)
         if not math.isfinite(loss):  # the line search needs a number to turn back from
             return 10 * abs(lowest) + 1 if math.isfinite(lowest) else 0.0, np.zeros_like(point)
         if loss < lowest:
             best, lowest = theta, loss
         if complete:
             monitor.offer(theta, loss)
-        slopes = objective.gradient(theta[None])[0].nan_to_num(0, 0, 0) * box.slope(theta) / stretch
+        slopes = gradient() * box.slope(theta) / stretch
         return loss, slopes.cpu().numpy()
 
     optimize, tolerance = library("scipy.optimize"), 1e-3 * objective.settings.rtol

@@ -80,7 +80,7 @@ class _Field:
     """The derivative that torchdiffeq sees, always finite, and the norm by which it judges a step."""
 
     def __init__(self, eager: EagerSystem, work: Work, span: float) -> None:
-        self.eager, self.work, self.span = eager, work, span
+        self.eager, self.work, self.span, self.rate = eager, work, span, eager.rate_for(work.theta)
         jobs = work.schedule.jobs[work.job]
         self.origin, self.end, self.limit = jobs[:, ORIGIN], jobs[:, END], jobs[:, LONGEST_STEP]
         self.status, self.blame = torch.zeros_like(self.end), torch.zeros_like(self.end)
@@ -106,7 +106,7 @@ class _Field:
 
     def __call__(self, t: Tensor, x: Tensor) -> Tensor:
         now = torch.full_like(self.end, min(max(float(t), self.window[0]), self.window[1]))
-        rate = self.eager.rate(self.work.theta, self.origin, now, x, self.segment)
+        rate = self.rate(self.origin, now, x, self.segment)
         fine = (rate.abs() < HUGE).all(dim=1)
         self.broken, self.after = self.broken | ~fine, x.detach()
         return torch.where((fine & self.live)[:, None], rate, 0.0)

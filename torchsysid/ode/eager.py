@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -23,14 +23,14 @@ class EagerSystem:
 
     Attributes:
         timed: whether the derivative has read the time or has a switch, so that steps must be limited.
-        switches: whether it has a switch, or may hide one behind plain numbers.
+        kinks, jumps: whether it has a switch that is continuous, or one that may not be.
         rounded: whether plain numbers came back as float32, as from ``torch.Tensor([a, b])``.
         escaped: whether a value that needs a gradient became a plain number.
     """
 
     def __init__(self, system: System) -> None:
         self.system = system
-        self.timed = self.switches = self.rounded = self.escaped = False
+        self.timed = self.kinks = self.opaque = self._jumps = self.rounded = self.escaped = False
         self._shapes: dict[str, list[torch.Size]] = {}
         times_and_inputs = {"initial": (1,), "rate": (1, 3), "terms": (), "outputs": ()}
         self._batched = {
@@ -41,6 +41,11 @@ class EagerSystem:
     @property
     def looping(self) -> bool:
         return self._batched["rate"].looping
+
+    @property
+    def jumps(self) -> bool:
+        """Plain numbers may hide one, unless ``vmap`` has shown that they come from the time and inputs alone."""
+        return self._jumps or (self.opaque and self._ahead.looping)
 
     def inputs(self, segment: Tensor, t: Tensor) -> Tensor:
         """The values of the inputs, along a new last axis."""
@@ -56,6 +61,13 @@ class EagerSystem:
 
     def rate(self, theta: Tensor, origin: Tensor, t: Tensor, x: Tensor, segment: Tensor) -> Tensor:
         return self._batched["rate"](theta, origin + t, x, self.inputs(segment, t))[0]
+
+    def rate_for(self, theta: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+        """``rate`` for many calls. Where all lanes have the same parameters, they share the first lane's."""
+        if len(theta) > 1 and not (theta == theta[:1]).all():
+            return partial(self.rate, theta)
+        shared = Batched(partial(self._with, "rate", self.system.free.stand_ins(theta[0])), (0, 2))
+        return lambda origin, t, x, segment: shared(origin + t, x, self.inputs(segment, t))[0]
 
     def dosed(self, x: Tensor, segment: Tensor, entering: Tensor) -> Tensor:
         """The states after the impulses of the lanes that are entering their segment."""
@@ -81,28 +93,42 @@ class EagerSystem:
         return steps * ((origin + times[:, 1]) - (origin + t)) * torch.where(steps > 100, 1 - 1e-5, 1.0)
 
     def _run(
-        self, name: str, theta: Tensor, args: Sequence[Tensor], watch: bool
+        self,
+        name: str,
+        values: dict[int, Tensor],
+        args: Sequence[Tensor],
+        batched: Tensor,
+        watch: bool = False,
     ) -> tuple[Watching, list[Tensor]]:
-        call = Watching(self.system.free.stand_ins(theta), theta.device, theta.sum())
+        call = Watching(values, batched.device, batched)
         args = [arg.clone() for arg in args]  # the model may write into them
         if watch:
             call.follow(*args[:2])
         with call:
-            results = [stack_nested(result, theta.device) for result in getattr(self.system, name)(*args)]
+            results = [stack_nested(result, call.device) for result in getattr(self.system, name)(*args)]
         results = [call.resolve(result).double() for result in results]
-        self.switches |= call.opaque or bool(call.edges)
+        self.kinks |= call.kinks
+        self._jumps |= call.jumps
+        self.opaque |= call.opaque
         self.timed |= call.timed or bool(call.edges)
         self.rounded |= call.rounded
         self.escaped |= call.escaped
         return call, results
 
     def _lane(self, name: str, theta: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
+        return self._with(name, self.system.free.stand_ins(theta), *args, batched=theta)
+
+    def _with(
+        self, name: str, values: dict[int, Tensor], *args: Tensor, batched: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """One lane's results. ``batched`` is an argument that differs between lanes, by default the state."""
+        batched = args[1] if batched is None else batched
         try:
-            call, results = self._run(name, theta, args, False)
+            call, results = self._run(name, values, args, batched)
         except REJECTIONS:
             if name not in self._shapes:
                 raise
-            return tuple(theta.new_full(shape, math.nan) for shape in self._shapes[name])
+            return tuple(batched.new_full(shape, math.nan) for shape in self._shapes[name])
         if name in ("initial", "rate"):
             self.system.check_state("forward" if name == "rate" else name, results[0].shape)
         results = [result.reshape(-1) for result in results]
@@ -112,7 +138,10 @@ class EagerSystem:
     def _lane_ahead(self, theta: Tensor, x: Tensor, times: Tensor, inputs: Tensor) -> tuple[Tensor]:
         """The time to the next switch, in units of the distance between the first two of three times."""
         try:
-            calls = [self._run("rate", theta, (t, x, u), True)[0] for t, u in zip(times, inputs, strict=True)]
+            values = self.system.free.stand_ins(theta)
+            calls = [
+                self._run("rate", values, (t, x, u), x, True)[0] for t, u in zip(times, inputs, strict=True)
+            ]
         except REJECTIONS:
             calls = []
         return (torch.cat([theta.new_full((1,), math.inf), *probes_ahead(calls)]).min(),)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -59,6 +59,14 @@ class Expansion(NamedTuple):
         return self.gradient.masked_fill(self.status[:, None] != 0, torch.nan)
 
 
+class Differentiable(NamedTuple):
+    """Each lane's loss and status. Lanes with equal parameters may have their ``gradient`` in any one of them."""
+
+    loss: Tensor
+    status: Tensor
+    gradient: Callable[[], Tensor]
+
+
 def flag_unless_finite(loss: Tensor, status: Tensor) -> Tensor:
     """The statuses, with a failure for each solved lane whose loss is not finite."""
     return status.masked_fill((status == 0) & ~loss.isfinite(), BAD_MEASUREMENT)
@@ -87,6 +95,10 @@ class Engine(ABC):
     @abstractmethod
     def losses(self, work: Work) -> tuple[Tensor, Tensor]:
         """Each lane's loss and status. A solved lane's loss may still be NaN."""
+
+    def differentiable(self, work: Work, box: Box) -> Differentiable:
+        """The losses of one candidate's lanes, with a way to get their gradients later."""
+        return Differentiable(*self.losses(work), lambda: self.gradient(work, box))
 
     def gradient(self, work: Work, box: Box) -> Tensor:
         """``[lanes, directions]``, NaN in a lane that fails. ``box`` has the limits of the free local entries."""

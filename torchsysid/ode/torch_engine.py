@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torchsysid.core.box import Box
 from torchsysid.core.originals import RefuseOriginals
 from torchsysid.ode.diffeq import solve_with_torchdiffeq
 from torchsysid.ode.eager import EagerSystem
-from torchsysid.ode.engine import Engine, Expansion, Work, flag_unless_finite
+from torchsysid.ode.engine import Differentiable, Engine, Expansion, Work, flag_unless_finite
 from torchsysid.ode.kernel.layout import STIFF
 from torchsysid.ode.retries import with_regrowth, with_switch
 from torchsysid.ode.system import System
@@ -32,6 +34,7 @@ class TorchEngine(Engine):
         super().__init__(system)
         self.eager = eager = EagerSystem(system)
         self.uncompiled = False  # whether some lane has left torchdiffeq, and takes its own steps
+        self._confirmed = False  # whether a difference has agreed with autograd
         with torch.no_grad(), RefuseOriginals(system.free.tensors):
             theta, zero = probe.theta.expand(2, -1), probe.theta.new_zeros(2)
             row, segment = probe.schedule.rows[:1].expand(2, -1), probe.schedule.segments[:1].expand(2, -1)
@@ -98,33 +101,58 @@ class TorchEngine(Engine):
     def expansion(self, work: Work, box: Box) -> Expansion:
         return super().expansion(self._attainable(work), box)
 
-    def gradient(self, work: Work, box: Box) -> Tensor:
-        """By differences, or for many parameters by autograd, if one difference confirms it."""
+    def differentiable(self, work: Work, box: Box) -> Differentiable:
+        """By autograd for many parameters, and otherwise by differences: at once, if they cost little more."""
         if self.system.free.directions > FEW and not self.system.declared.algebraic:
-            slopes = self._by_autograd(work)
-            if slopes is not None and self._confirms(work, box, slopes):
-                return slopes
-        if self.eager.switches or self.uncompiled:
-            return super().gradient(work, box)
-        return self.expansion(work, box).checked_gradient()
+            return self._taped(work, box)
+        if self._is_smooth() and not self.eager.looping:
+            expansion = self.expansion(work, box)
+            if self._is_smooth():
+                return Differentiable(expansion.loss, expansion.status, expansion.checked_gradient)
+        loss, status = self.losses(work)
+        return Differentiable(loss, status, lambda: self._later(work, box, loss))
+
+    def _is_smooth(self) -> bool:
+        """Whether lanes share their steps through a model that has no switch, and so share their errors too."""
+        return not (self.eager.kinks or self.eager.jumps or self.uncompiled)
 
     def _noise(self, work: Work) -> float:
-        """Lanes that share their steps through a smooth model share their errors too."""
-        return super()._noise(work) if self.eager.switches or self.uncompiled else 1e-11
+        return 1e-11 if self._is_smooth() else super()._noise(work)
+
+    def _later(self, work: Work, box: Box, loss: Tensor) -> Tensor:
+        """The gradient by differences, for which the model must be called again."""
+        if not torch.allclose(self.losses(work)[0], loss, rtol=1e-6, atol=0, equal_nan=True):
+            raise RuntimeError(
+                "the model has changed between loss() and backward(), or is random. On the torch engine, call "
+                "backward() on each loss before you change the model"
+            )
+        return self.expansion(work, box).checked_gradient() if self._is_smooth() else self.gradient(work, box)
 
     def _attainable(self, work: Work) -> Work:
         rtol = max(work.settings.rtol, FLOAT32_RTOL * self.eager.rounded)
         return work._replace(settings=work.settings._replace(rtol=rtol))
 
-    def _by_autograd(self, work: Work) -> Tensor | None:
+    def _taped(self, work: Work, box: Box) -> Differentiable:
+        """Autograd is checked by one difference: until it has passed, and always if something can mislead it."""
         with torch.enable_grad():
             theta = work.theta.detach().requires_grad_()
+            loss, status = self.losses(work._replace(theta=theta))
+            total, loss = loss.sum(), loss.detach()
+
+        @cache
+        def gradient() -> Tensor:
             try:
-                loss, status = self.losses(work._replace(theta=theta))
-                slopes = torch.autograd.grad(loss.sum(), theta)[0][:, : self.system.free.directions]
+                slopes = torch.autograd.grad(total, theta)[0][:, : self.system.free.directions]
             except RuntimeError:  # such as a write in place that autograd cannot undo
-                return None
-        return slopes.masked_fill(status[:, None] != 0, torch.nan)
+                return self._later(work, box, loss)
+            if status.any():
+                return torch.full_like(slopes, torch.nan)
+            doubtful = self.eager.jumps or self.eager.escaped or self.uncompiled
+            if doubtful or not self._confirmed or not slopes.isfinite().all():
+                self._confirmed = self._confirms(work, box, slopes)
+            return slopes if self._confirmed else self._later(work, box, loss)
+
+        return Differentiable(loss, status, gradient)
 
     def _confirms(self, work: Work, box: Box, slopes: Tensor) -> bool:
         """Whether the loss changes along a random direction as the slopes say."""
@@ -137,7 +165,4 @@ class TorchEngine(Engine):
         ends[..., :size] = (ends[..., :size] + torch.stack([step, -step])).clamp(box.lower, box.upper)
         up, down = self.losses(work._replace(theta=ends.flatten(0, 1), job=work.job.repeat(2)))[0].chunk(2)
         parts = slopes * (ends[0] - ends[1])[:, :size]
-        solved = ~slopes.isnan().all(dim=1)
-        return bool(
-            ((up - down - parts.sum(1)).abs() <= 0.02 * parts.norm(dim=1))[solved].all() & solved.any()
-        )
+        return bool(((up - down).sum() - parts.sum()).abs() <= 0.02 * parts.norm())

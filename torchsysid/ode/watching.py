@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from torchsysid.core.calling import ESCAPES, NARROW, Calling
 
-_SWITCHES = frozenset(
+_KINKS = frozenset("relu abs maximum minimum clamp clamp_min clamp_max".split())
+_JUMPS = frozenset(
     "lt le gt ge less greater less_equal greater_equal sign sgn heaviside floor ceil round remainder mod fmod "
-    "floordiv relu abs maximum minimum clamp clamp_min clamp_max".split()
+    "floordiv".split()
 )
 _BENDS = frozenset("exp expm1 tanh sigmoid cosh atan arctan erf erfc pow square softplus".split())
 _LOOKUPS = frozenset("searchsorted bucketize argmax argmin sort long int".split())
@@ -28,37 +29,43 @@ class Watching(Calling):
     Attributes:
         edges: the expressions at whose zeros the model switches.
         centres: expressions of the time and not the state, around whose zeros a smooth pulse may be narrow.
+        kinks, jumps: whether it has switches at which its value is continuous, and others.
         timed: whether the model read the time.
-        opaque: whether it used plain numbers or looked something up.
-        rounded: whether plain numbers came back as float32.
+        opaque: whether it used plain numbers.
     """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.edges: list[Tensor] = []
         self.centres: list[Tensor] = []
-        self.timed = self.opaque = self.rounded = False
+        self.kinks = self.jumps = self.timed = self.opaque = False
+        self._exact = 0  # how many tensors were converted before the first plain number
         self._of_time: dict[int, Tensor] = {}
         self._of_state: dict[int, Tensor] = {}
 
     def follow(self, time: Tensor, state: Tensor) -> None:
         self._of_time[id(time)], self._of_state[id(state)] = time, state
 
-    def resolve(self, value: Any) -> Any:
-        self.timed |= id(value) in self._of_time
-        if self.opaque and isinstance(value, Tensor) and id(value) not in self.values:
-            self.rounded |= value.dtype in NARROW
-        return super().resolve(value)
+    @property
+    def rounded(self) -> bool:
+        """Whether plain numbers came back as float32."""
+        return self.opaque and any(tensor.dtype in NARROW for tensor in self.converted[self._exact :])
 
     def apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = super().apply(func, args, kwargs)
-        name = getattr(func, "__name__", "").strip("_")
-        self.opaque |= func in ESCAPES or name in _LOOKUPS
-        if not self._of_time:
-            return result
-        if name in _SWITCHES:
+        result, name = super().apply(func, args, kwargs), getattr(func, "__name__", "").strip("_")
+        if not self.opaque and func in ESCAPES:
+            self.opaque, self._exact = True, len(self.converted)
+        self.jumps |= name in _LOOKUPS
+        if self._of_time:
+            self._note(name, args, kwargs, result)
+        return result
+
+    def _note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if name in _KINKS or name in _JUMPS:
+            self.kinks, self.jumps = self.kinks or name in _KINKS, self.jumps or name in _JUMPS
             self.edges += [edge.reshape(-1) for edge in _edges(name, [*args, *kwargs.values()], result)]
         given = tree_leaves((args, kwargs))
+        self.timed |= any(id(arg) in self._of_time for arg in given)
         timed = [arg for arg in given if id(arg) in self._of_time and id(arg) not in self._of_state]
         if name in _BENDS or (name == "mul" and len(timed) == 2):
             self.centres += [arg.reshape(-1).clone() for arg in timed]
@@ -68,7 +75,6 @@ class Watching(Calling):
         for followed in (self._of_time, self._of_state):
             if any(id(arg) in followed for arg in given):
                 followed.update({id(item): item for item in made})
-        return result
 
 
 def _edges(name: str, args: Sequence[Any], result: Tensor) -> list[Tensor]:

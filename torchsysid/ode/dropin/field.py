@@ -32,7 +32,7 @@ from torchsysid.ode.switches import count_kinks, moving_steps
 #: The most parameters that the probe's direction includes. A network's weights would double its cost.
 PROBED = 64
 #: The size of one member beyond which compiling takes long. A network's weight counts as two operations.
-MAX_MEMBER_WORK, WORK_PER_STATE = 6_000, 10
+MAX_MEMBER_WORK, WORK_PER_STATE = 12_000, 10
 #: Operations of a whole batch beyond which torch's matrix products are as fast, unless a member is small.
 MAX_BATCH_WORK, SMALL_MEMBER = 1_500_000, 1_000
 #: So many kinks double the steps that a gradient needs.
