@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import torchsysid as sysid
 from tests.building import ode, zeros
 from tests.problems import SMALL
-from torchsysid.compiler import graph, native
+from torchsysid.compiler import cache, graph, native
 from torchsysid.ode import programs
 
 DAE = """
@@ -73,10 +73,10 @@ def test_cache_that_cannot_be_written_costs_only_a_compile(tmp_path, monkeypatch
 
 def test_disk_cache_is_bounded_and_spares_other_files(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHSYSID_CACHE", str(tmp_path))
-    monkeypatch.setattr(native, "MOST_CACHED", 10)
+    monkeypatch.setattr(cache, "MOST_CACHED", 10)
     (tmp_path / "notes.bin").touch()
     for number in range(600):
-        native.cached(str(number), lambda: b"code")
+        cache.cached(str(number), lambda: b"code")
     assert len(list(tmp_path.iterdir())) < 300
     assert (tmp_path / "notes.bin").exists()
 

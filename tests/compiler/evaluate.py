@@ -1,5 +1,7 @@
 """Run a traced function as machine code, for comparison with eager torch."""
 
+import ctypes
+
 import numpy as np
 import torch
 
@@ -8,6 +10,8 @@ from torchsysid.compiler.graph import ZERO, indicator, var
 from torchsysid.compiler.native import WIDTH, Routines, workspace
 from torchsysid.compiler.routine import Block, Place, Routine, stores
 from torchsysid.compiler.tracing import Tracer
+
+ROUTINE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
 def routine_of(trace, n, jacobian=True):
@@ -31,7 +35,8 @@ def compiled(function, x, jacobian=True):
     code, w, rows = Routines([routine]), workspace(n + size), []
     for block in x.split(WIDTH):
         w[:n, : len(block)] = block.numpy().T
-        code.run(0, w, np.array([*trace.constants, 0.0]))
+        constants = np.array([*trace.constants, 0.0])
+        ROUTINE(int(code.table[0]))(w.ctypes.data, constants.ctypes.data, 0)
         rows.append(w[n:, : len(block)].T.copy())
     y = torch.from_numpy(np.concatenate(rows))
     return y[:, 1 : 1 + m], y[:, 1 + m :].reshape(count, m, n if jacobian else 0), y[:, 0] > 0

@@ -20,10 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsysid.compiler.as_python import python_source
+from torchsysid.compiler.cache import cached
 from torchsysid.compiler.errors import Unsupported
 from torchsysid.compiler.lanes import retarget
-from torchsysid.compiler.native import cached
-from torchsysid.compiler.routine import Routine, python_source
+from torchsysid.compiler.routine import Routine
 from torchsysid.compiler.tracing import lock
 
 
@@ -160,7 +161,7 @@ class CudaKernel:
     Args:
         make: gives the kernel, from ``for_cuda``. It is called only to compile.
         kinds: its arguments, as for ``compile_ptx``.
-        recipe: all that shapes it, such as ``native.sources_hash`` and the routines' source.
+        recipe: all that shapes it, such as ``cache.sources_hash`` and the routines' source.
     """
 
     def __init__(

@@ -152,25 +152,36 @@ def converted(nodes: Any, dtype: torch.dtype, name: str) -> Nodes:
     return nodes
 
 
-def _move(func: Any, args: list[Any]) -> Nodes:
-    table = [ZERO]  # number 0, because that is what torch fills with
+def move_numbers(func: Any, args: list[Any]) -> np.ndarray:
+    """Let torch run an operator of ``MOVES`` on arrays of whole numbers. What it fills with is 0."""
 
-    def numbered(value: Any, scalar: bool = False) -> Any:
+    def movable(value: Any, scalar: bool = False) -> Any:
         if isinstance(value, list):
-            return [numbered(item) for item in value]
-        if isinstance(value, Node):
-            value, scalar = filled((), value), True
-        if not isinstance(value, np.ndarray):
-            return value
-        table.extend(value.flat)
-        numbers = np.arange(len(table) - value.size, len(table), dtype=np.float64).reshape(value.shape)
-        return float(numbers) if scalar else torch.from_numpy(numbers)
+            return [movable(item) for item in value]
+        if isinstance(value, np.ndarray):
+            return float(value) if scalar else torch.from_numpy(np.array(value, dtype=np.float64))
+        return value
 
     pairs = zip(func._schema.arguments, args, strict=True)
     moved = func(
-        **{argument.name: numbered(value, str(argument.type) == "number") for argument, value in pairs}
+        **{argument.name: movable(value, str(argument.type) == "number") for argument, value in pairs}
     )
-    return np.asarray(np.array(table, dtype=object)[moved.numpy().astype(np.int64)], dtype=object)
+    return moved.numpy().astype(np.int64)  # type: ignore[no-any-return]
+
+
+def _move(func: Any, args: list[Any]) -> Nodes:
+    table = [ZERO]
+
+    def numbered(value: Any) -> Any:
+        if isinstance(value, list):
+            return [numbered(item) for item in value]
+        if not isinstance(value, np.ndarray):
+            return value
+        table.extend(value.flat)
+        return np.arange(len(table) - value.size, len(table)).reshape(value.shape)
+
+    moved = move_numbers(func, numbered(args))
+    return np.asarray(np.array(table, dtype=object)[moved], dtype=object)
 
 
 def _write_at(name: str, x: Nodes, *args: Any) -> Nodes:

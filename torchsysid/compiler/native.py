@@ -1,34 +1,23 @@
-"""Machine code for the CPU: made by LLVM, kept on disk, loaded without Numba.
-
-The cache lies in ``TORCHSYSID_CACHE``, or else in the user's cache folder. An entry is named by a hash of
-all that went into it and starts with a hash of its contents. One that is damaged, or cannot be written,
-costs a compile and nothing more.
-"""
+"""Machine code for the CPU: made by LLVM, kept on disk, loaded without Numba."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
-import platformdirs
 
-from torchsysid.compiler.routine import Routine, llvm_source
+from torchsysid.compiler.as_llvm import llvm_source
+from torchsysid.compiler.cache import cached, entry_for, host, sources_hash
+from torchsysid.compiler.routine import Routine
 from torchsysid.compiler.tracing import lock
 
 #: Lanes in a vector: one AVX-512 register, two of AVX2 or four of NEON.
 WIDTH = 8
-MOST_CACHED = 2000
 _C_TYPES: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double}
 
 
@@ -42,11 +31,6 @@ class Routines:
             self._engine = _load(cached(source, lambda: _machine().emit_object(_parse(source))))
             self.table = np.array([self._engine.get_function_address(name) for name in named], dtype=np.int64)
         self.address: int = self.table.ctypes.data
-
-    def run(self, number: int, w: np.ndarray, c: np.ndarray, at: int = 0) -> None:
-        """Call one routine on a float64 workspace of shape ``[entries, WIDTH]``."""
-        kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-        kind(int(self.table[number]))(w.ctypes.data, c.ctypes.data, at)
 
 
 def load_kernel(
@@ -94,7 +78,7 @@ def load_kernel(
 
 def is_on_disk(kernel: Callable[..., None], variant: str, width: int) -> bool:
     """Whether ``load_kernel`` is likely to need no compile."""
-    return os.path.exists(_entry(_recipe(kernel, variant, width)))
+    return os.path.exists(entry_for(_recipe(kernel, variant, width)))
 
 
 def _recipe(kernel: Callable[..., None], variant: str, width: int) -> str:
@@ -108,20 +92,8 @@ def workspace(entries: int, width: int = WIDTH) -> np.ndarray:
     return memory[start : start + entries * width].reshape(entries, width)
 
 
-def cache_folder() -> Path:
-    """Where compiled code is kept. It may be deleted at any time."""
-    return Path(os.environ.get("TORCHSYSID_CACHE") or platformdirs.user_cache_dir("torchsysid"))
-
-
-@cache
-def _host() -> tuple[str, str]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
 def _machine() -> Any:
-    cpu, features = _host()
+    cpu, features = host()
     if "+avx512f" in features:
         features += ",-prefer-256-bit"
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -139,51 +111,3 @@ def _load(code: bytes) -> Any:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
-
-
-@cache
-def sources_hash(module: str) -> str:
-    """A hash of every file that can shape a kernel: its own folder, the ``kernel`` folders on the way
-    to it, and the compiler's words."""
-    here, parts = Path(__file__).parent, module.split(".")[1:-1]
-    folders = [here.parent.joinpath(*parts[: k + 1], "kernel") for k in range(len(parts))]
-    files = [
-        here / "lanes.py",
-        here / "simd.py",
-        here / "cuda.py",
-        Path(__file__),
-        *sorted(file for folder in (*folders, here.parent.joinpath(*parts)) for file in folder.glob("*.py")),
-    ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
-    """What ``build`` makes, from the disk if it was made before. ``recipe`` must tell all that shapes it."""
-    path = _entry(recipe)
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            with contextlib.suppress(OSError):
-                path.touch()
-            return stored[32:]
-    code = build()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as part:
-            part.write(hashlib.sha256(code).digest() + code)
-        os.replace(part.name, path)
-        if path.name.startswith("0"):  # one write in sixteen
-            _prune(path.parent)
-    return code
-
-
-def _entry(recipe: str) -> Path:
-    name = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_host()} {recipe}".encode())
-    return cache_folder() / f"{name.hexdigest()[:40]}.bin"
-
-
-def _prune(folder: Path) -> None:
-    """Delete our entries that have gone unused the longest."""
-    entries = sorted(folder.glob("[0-9a-f]" * 40 + ".bin"), key=lambda entry: entry.stat().st_mtime)
-    for entry in entries[:-MOST_CACHED]:
-        entry.unlink(missing_ok=True)

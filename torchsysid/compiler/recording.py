@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchsysid.compiler import lowering
 from torchsysid.compiler.errors import KeptTensor, TooLarge, Unsupported
 from torchsysid.compiler.tape import Entry, Indices, Lifted, Literal, View
+from torchsysid.core.importing import DispatchMode
 
 #: Scalar operations in one tape. Beyond this, torch's own kernels do as well, and compiling takes long.
 MAX_WORK = 20_000
@@ -49,7 +49,7 @@ def _describe(func: Any) -> _Operator:
     return _Operator(name, ignored, random, schema.is_mutable, arguments)
 
 
-class Recording(TorchDispatchMode):
+class Recording(DispatchMode):
     """Appends to ``tape`` and ``constants`` while it is active. ``random`` allows random draws."""
 
     def __init__(self, random: bool, budget: int = MAX_WORK) -> None:
@@ -60,10 +60,6 @@ class Recording(TorchDispatchMode):
         self.work = 0
         self._numbers: dict[torch.UntypedStorage, int] = {}
         self._lifted: dict[tuple[Any, ...], tuple[Lifted, list[float]]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes a second
 
     def is_traced(self, value: Any) -> bool:
         if isinstance(value, Tensor):

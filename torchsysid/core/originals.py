@@ -7,20 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from torchsysid.core.importing import DispatchMode
 
-class RefuseOriginals(TorchDispatchMode):
+
+class RefuseOriginals(DispatchMode):
     """Raises when an operation reads the memory of one of these parameters, which should have been replaced."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         super().__init__()
         self.storages = {parameter.untyped_storage() for parameter in parameters}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for value in tree_leaves((args, kwargs)) if self.storages else ():

@@ -12,68 +12,22 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
+from torchsysid.estimation.effort import (
+    DESCENT_RTOL,
+    ROUGH,
+    SAMPLED_EXPERIMENTS,
+    SAMPLED_ROWS,
+    SEARCH_RTOL,
+    Effort,
+    agreeing,
+)
 from torchsysid.estimation.marquardt import Descent, descend
+from torchsysid.estimation.separate import fit_separately
 from torchsysid.estimation.starts import Starts
 from torchsysid.estimation.surface import Surface
-from torchsysid.optim.search import default_directions
-
-SEARCH_RTOL, DESCENT_RTOL = 1e-3, 1e-5
-#: Two ends agree if their losses differ by less than this share (for a likelihood, this much a measurement).
-AGREEMENT = 1e-3
-ROUGH = 2e-5  # the tolerance of a local fit here
-SAMPLED_EXPERIMENTS, SAMPLED_ROWS = 16, 2000
-
-
-class Effort(NamedTuple):
-    """How much one attempt does. It depends on the problem's size alone, so that a seed fixes the answer."""
-
-    starts: int
-    searchers: int
-    generations: int
-    among: int
-    iterations: int
-
-    @classmethod
-    def of(cls, surface: Surface, budget: int) -> Effort:
-        objective = surface.objective
-        size, n, slowness = objective.free.directions, objective.engine.system.n, objective.engine.slowness
-        cost = (
-            min(len(surface.jobs), SAMPLED_EXPERIMENTS)
-            * (60 + min(objective.schedule.stops, 20_000))
-            * n
-            * (1 + size)
-        )
-        starts = 8 * int(np.clip(min(4 + size // 2, 8, 2e6 / cost), 1, None)) if slowness < 2 else 4
-        starts = int(np.clip(budget // 100, 1, starts))
-        searchers = max(1, starts // 8)
-        generations = int(
-            min((6, 3, 2)[slowness], 0.2 * budget // (searchers * (default_directions(size) + 5)))
-        )
-        return cls(
-            starts,
-            searchers,
-            generations if size <= 30 else 0,
-            int(np.clip(budget // (10 * starts), 1, 8)),
-            60,
-        )
-
-
-def agreeing(surface: Surface, losses: np.ndarray) -> np.ndarray:
-    """Which of the losses are as good as the best, for all that a rough fit can tell."""
-    count, energy = (part[surface.jobs].sum() for part in surface.sizes)
-    best = losses.min()
-    if best == math.inf:
-        return np.zeros(len(losses), dtype=bool)
-    slack = (
-        AGREEMENT * count
-        if surface.likelihood
-        else AGREEMENT * best + 10 * DESCENT_RTOL * math.sqrt(best * energy) + DESCENT_RTOL**2 * energy
-    )
-    return np.isfinite(losses) & (losses <= best + slack)
 
 
 class Attempt:
@@ -97,7 +51,7 @@ class Attempt:
             return self._explore(sample)
         ends = self._from_sample(sample)
         if self.separate:
-            ends = self._separately(ends.best(1))
+            ends = fit_separately(self.surface, ends.best(1), self.starts, self.effort)
         elif len(misfits := self._misfits(ends.best(1), sample)):
             # A parameter may act in a few experiments only, which the sample lacked.
             jobs = np.union1d(misfits, sample.jobs[: SAMPLED_EXPERIMENTS // 2])
@@ -200,69 +154,29 @@ class Attempt:
 
     def _grown(self, sample: Surface, entries: np.ndarray) -> np.ndarray:
         """Fits to ever longer beginnings of the data, with new starts at each length."""
-        schedule, keep = sample.objective.schedule, min(8, self.effort.starts // 2)
-        rows, count = schedule.counts[sample.jobs].max(), sample.sizes[0][sample.jobs].sum()
+        keep = min(8, self.effort.starts // 2)
+        rows, count = sample.objective.schedule.counts[sample.jobs].max(), sample.sizes[0][sample.jobs].sum()
         share = max(min(self.size + 2, 30) / count, 2 / rows, 1 / 256) * self.rng.uniform(1, 1.5)
         entries = entries if share < 0.7 else entries[:0]
         while share < 0.9 and len(entries):
-            part = sample.on_part(schedule=schedule.beginning(share))
-            ends = self._descend(part, entries, 8).best(keep)
-            entries = ends.points[:, 0, : self.size]
-            # Double the horizon, unless the best fit's forecast goes astray before that.
-            known = part.sizes[0][part.jobs].sum()
-            for ratio in (2, 1.5, 1.2):
-                longer = sample.on_part(schedule=schedule.beginning(min(1.0, share * ratio)))
-                if share * (ratio - 1) * rows < 8 or ratio == 1.2:
-                    break
-                extra, added = (
-                    float(longer.losses(ends.points[:1])[0]) - float(ends.losses[0]),
-                    known * (ratio - 1),
-                )
-                if extra / added < (
-                    ends.losses[0] / known + 3 if sample.likelihood else 6 * ends.losses[0] / known
-                ):
-                    break
+            ends = self._descend(sample.beginning(share), entries, 8).best(keep)
+            entries, ratio = ends.points[:, 0, : self.size], _growth(sample, share, ends)
             share *= ratio
             if share < 0.3 and ratio == 2:
-                entries = np.concatenate(
-                    [entries, self.starts.screened(self._score(longer), keep, self.effort.among)]
-                )
+                fresh = self.starts.screened(self._score(sample.beginning(share)), keep, self.effort.among)
+                entries = np.concatenate([entries, fresh])
         return entries
 
-    def _separately(self, best: Descent) -> Descent:
-        """Give each experiment new starts for its own entries, and fit all together again while that helps."""
-        surface, own = self.surface, self.surface.objective.free.own
-        jobs, tries = surface.jobs, min(8, self.effort.starts)
-        for _ in range(4):
-            if not np.isfinite(best.losses[0]):
-                break
-            point = best.points[0]
-            points = np.repeat(point[:, None], tries, axis=1)
-            others = point[self.rng.integers(len(jobs), size=(len(jobs), tries)), : self.size]
-            drawn = self.starts.draw(len(jobs) * tries)[self.rng.permutation(len(jobs) * tries)].reshape(
-                others.shape
-            )
-            new = np.where((np.arange(tries) < tries // 3)[:, None], others, drawn)
-            points[:, 1:, : self.size] = np.where(own, new, points[..., : self.size])[:, 1:]
-            points, lanes = points.reshape(-1, 1, points.shape[2]), np.repeat(jobs, tries)[:, None]
-            late = np.arange(len(points)) % tries >= tries - 2  # these follow a growing horizon
-            for share in (0.125, 0.25, 0.5):
-                if share * surface.objective.schedule.counts.max() > own.sum() + 1 and tries > 2:
-                    part = surface.on_part(schedule=surface.objective.schedule.beginning(share))
-                    points[late] = descend(
-                        part, points[late], jobs=lanes[late], held=~own, iterations=8, tolerance=ROUGH
-                    ).points
-            ends = descend(surface, points, jobs=lanes, held=~own, iterations=30, tolerance=ROUGH)
-            winners = ends.losses.reshape(len(jobs), tries).argmin(axis=1) + tries * np.arange(len(jobs))
-            before, best = (
-                best,
-                descend(
-                    surface,
-                    ends.points[winners].swapaxes(0, 1),
-                    iterations=self.effort.iterations,
-                    tolerance=ROUGH,
-                ),
-            )
-            if agreeing(surface, np.append(before.losses, best.losses))[0]:
-                break
-        return best
+
+def _growth(sample: Surface, share: float, ends: Descent) -> float:
+    """By how much to lengthen the horizon: twice, unless the best fit's forecast goes astray before that."""
+    rows = sample.objective.schedule.counts[sample.jobs].max()
+    known, loss = sample.beginning(share).sizes[0][sample.jobs].sum(), float(ends.losses[0])
+    tolerated = loss / known + 3 if sample.likelihood else 6 * loss / known
+    for ratio in (2, 1.5):
+        if share * (ratio - 1) * rows < 8:
+            return ratio
+        longer = float(sample.beginning(min(1.0, share * ratio)).losses(ends.points[:1])[0])
+        if (longer - loss) / (known * (ratio - 1)) < tolerated:
+            return ratio
+    return 1.2

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from torchsysid.estimation.attempt import Attempt, agreeing
+from torchsysid.estimation.attempt import Attempt
+from torchsysid.estimation.effort import agreeing
 from torchsysid.estimation.hardening import harden, is_blocked, softened
 from torchsysid.estimation.marquardt import Descent, descend
 from torchsysid.estimation.monitor import Finding, Monitor
@@ -45,9 +46,8 @@ def fit_globally(objective: Objective, monitor: Monitor, seed: int, batch_size: 
         ends.best(min(int(agreed.sum()), 1 if len(own) > 1 or objective.engine.slowness else 4)).points,
         1e-6,
     )
-    if not np.isfinite(
-        finding.ends[0]
-    ):  # the best ends lie on an edge that the precise solver sees as failure
+    # The best ends may lie on an edge that the precise solver sees as failure.
+    if not np.isfinite(finding.ends[0]):
         others = ends.best(64).points
         finding = _finish(surface, others[[surface.losses(others).argmin()]])
     return finding._replace(ends=tuple(np.sort(ends.losses).tolist()), agreed=int(agreed.sum()))

@@ -67,6 +67,10 @@ class Surface:
         """With other ``jobs`` or another ``schedule``."""
         return Surface(self.objective.changed(**changes), self.monitor)
 
+    def beginning(self, share: float) -> Surface:
+        """On this share of each job's rows, from the first on."""
+        return self.on_part(schedule=self.objective.schedule.beginning(share))
+
     def loosened(self, rtol: float, steps: float) -> Surface:
         return replace(self, objective=self.objective.loosened(rtol, steps))
 

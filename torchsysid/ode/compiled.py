@@ -80,9 +80,8 @@ class CompiledEngine(Engine):
     def gradient(self, work: Work, box: Box) -> Tensor:
         if self.programs.equations.jumps:
             return super().gradient(work, box)
-        if (
-            self.programs.equations.kinks
-        ):  # a step across one errs more in its gradient than its estimate says
+        # A step across a kink errs more in its gradient than its estimate says.
+        if self.programs.equations.kinks:
             work = work.tighter(max(work.settings.rtol / 100, GRADIENT_RTOL))
         size = self.system.free.directions
         carried = size / WIDTH if self._has_spare_lanes(work) else size

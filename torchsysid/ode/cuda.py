@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchsysid.compiler.cache import sources_hash
 from torchsysid.compiler.cuda import CudaKernel, for_cuda, routines_source
 from torchsysid.compiler.lanes import Array
-from torchsysid.compiler.native import sources_hash
 from torchsysid.compiler.tracing import lock
 from torchsysid.ode.kernel.driver import Tables, integrate
 from torchsysid.ode.kernel.layout import Layout, Settings

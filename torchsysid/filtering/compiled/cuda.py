@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from torchsysid.compiler.cache import sources_hash
 from torchsysid.compiler.cuda import CudaKernel, for_cuda, routines_source
 from torchsysid.compiler.graph import var
 from torchsysid.compiler.lanes import call, retarget
-from torchsysid.compiler.native import sources_hash
 from torchsysid.compiler.routine import Place
 from torchsysid.compiler.tracing import lock
 from torchsysid.filtering.compiled import cuda_kernel

@@ -6,7 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from torchsysid.compiler.simd import LANES, gather_lanes, splat, word
+from torchsysid.compiler.simd import gather_lanes
+from torchsysid.compiler.vectors import LANES, splat, word
 from torchsysid.filtering.compiled.kernel import WIDTH
 from torchsysid.filtering.compiled.noise import GOLDEN, LAST_SHIFT, ROUNDS
 

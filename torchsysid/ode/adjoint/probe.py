@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Probe(Program):
         return Routine([Block(stores("out", both))], places | {"out": Place(to or 0, moves=to is None)})
 
 
+@lru_cache(16)
 def arbitrary(count: int) -> np.ndarray:
     """A direction with no small entry and no pattern, the same at every call."""
     draws = np.random.default_rng(0).uniform(-0.7, 0.7, count)

@@ -12,7 +12,7 @@ import torch
 from torchsysid.compiler.elementwise import BITWISE, ELEMENTWISE
 from torchsysid.compiler.errors import Unsupported
 from torchsysid.compiler.graph import const, var
-from torchsysid.compiler.lowering import MOVES, Lowering, converted, operator_name, positions
+from torchsysid.compiler.lowering import MOVES, Lowering, converted, move_numbers, operator_name, positions
 from torchsysid.compiler.tape import Entry, Lifted, View
 from torchsysid.compiler.trace import Path
 from torchsysid.ode.dropin.members import Codebook, Codes, Coupled
@@ -23,23 +23,10 @@ _PRODUCTS = frozenset(("mm", "addmm", "mv", "addmv", "bmm", "baddbmm"))
 _SWEEPS = frozenset(("cumsum", "cumprod", "_softmax", "_log_softmax"))
 _SYSTEMS = frozenset(("_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex", "linalg_solve_triangular"))
 #: Reduction -> which operand names its axes.
-_REDUCTIONS = {"linalg_vector_norm": 2} | dict.fromkeys(
-    (
-        "sum",
-        "mean",
-        "prod",
-        "var.correction",
-        "std.correction",
-        "amin",
-        "amax",
-        "min",
-        "max",
-        "all",
-        "any",
-        "logsumexp",
-    ),
-    1,
+_REDUCTIONS = dict.fromkeys(
+    "sum mean prod var.correction std.correction amin amax min max all any logsumexp".split(), 1
 )
+_REDUCTIONS["linalg_vector_norm"] = 2
 
 
 class MemberLowering(Lowering):
@@ -111,7 +98,7 @@ class MemberLowering(Lowering):
             name, args = "where", [args[1][0], args[2].reshape(()), args[0]]
             entry = entry._replace(operator=torch.ops.aten.where.self)
         if name in MOVES or (name == "index_put" and not args[3]):
-            return [_move(entry.operator, args)]
+            return [move_numbers(entry.operator, args)]  # the code of zero is 0
         if name in _COPIES and entry.results[0].dtype.is_floating_point:
             return [args[_COPIES[name]]]
         arrays = {k: arg for k, arg in enumerate(args) if isinstance(arg, np.ndarray)}
@@ -200,20 +187,3 @@ class MemberLowering(Lowering):
             raise Unsupported(f"these arguments of {name}") from None
         pairs = zip(entry.results, values if isinstance(values, list) else [values], strict=False)
         return [self.book.encode(converted(nodes, view.dtype, name)) for view, nodes in pairs]
-
-
-def _move(func: Any, args: list[Any]) -> Codes:
-    """Torch moves the codes itself. The code of zero is 0, which is also what it fills with."""
-
-    def movable(value: Any, scalar: bool = False) -> Any:
-        if isinstance(value, list):
-            return [movable(item) for item in value]
-        if isinstance(value, np.ndarray):
-            return float(value) if scalar else torch.from_numpy(np.array(value, dtype=np.float64))
-        return value
-
-    pairs = zip(func._schema.arguments, args, strict=True)
-    moved = func(
-        **{argument.name: movable(value, str(argument.type) == "number") for argument, value in pairs}
-    )
-    return moved.numpy().astype(np.int64)  # type: ignore[no-any-return]

@@ -83,12 +83,8 @@ class Codebook:
     """
 
     def __init__(self, division: Division, constants: int, first_own: int, guessing: bool) -> None:
-        self.division, self.constants, self.first_own, self.guessing = (
-            division,
-            constants,
-            first_own,
-            guessing,
-        )
+        self.division, self.constants = division, constants
+        self.first_own, self.guessing = first_own, guessing
         self.base = division.count + 1  # a code is the node's number times this, plus the member from 1
         self._table: list[Node] = [ZERO]
         self._numbers = {ZERO: 0}
