@@ -12,7 +12,7 @@ from benchmarks.coverage import Tally
 from benchmarks.harness import Row, timed
 from tests.state_space_problems import Counts, series
 
-RECORDS, PROFILED, ROWS = 60, 12, 200
+RECORDS, PROFILED, ROWS = 54, 12, 200
 #: Poisson counts whose log rate is an autoregression: phi, sigma and beta.
 TRUTH = np.array([0.8, 0.25, 18.0])
 

@@ -9,7 +9,7 @@ from numba import cuda
 from scipy.special import gammaln
 
 import torchsysid as sysid
-from tests.filtering.linear_gaussian import Adapted, Bootstrap, vector_table, vector_truth
+from tests.filtering.linear_gaussian import Adapted, Bootstrap, Scalar, vector_table, vector_truth
 from tests.filtering.particle_checks import check_bookkeeping, check_draws
 from torchsysid.compiler import cuda as target
 from torchsysid.filtering import likelihood
@@ -38,4 +38,6 @@ if __name__ == "__main__":
         Bootstrap(), sysid.Data(vector_table(3, False)), particles=5, theta=[[math.nan], [0.7]]
     )
     assert result.log_likelihood.isfinite().tolist() == [False, True]
+    path = sysid.simulate(Scalar(), np.arange(300), seed=0, engine="compiled")
+    assert abs(np.std(path["y"] - path["x"]) - 0.7) < 0.12
     print("the simulator agrees")
