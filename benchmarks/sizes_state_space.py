@@ -33,7 +33,7 @@ def values_of(model):
 
 def rows_for(work, ours, peers, note=""):
     seconds, *theirs = side_by_side(ours, *peers.values(), seconds=0.6)
-    return [Row(work, peer, seconds, time, None, note) for peer, time in zip(peers, theirs, strict=True)]
+    return [Row(work, peer, seconds, time, 2, note) for peer, time in zip(peers, theirs, strict=True)]
 
 
 def simulation(rows):
@@ -147,7 +147,7 @@ def posterior(rows=100, count=100, steps=1500):
     sizes = [diagnose(torch.tensor(points))[1].min().item() for points in (logits, draws)]
     work = f"`sample_posterior`, {rows} rows, {count} particles: 100 effective draws"
     note = "from runs of {:,.0f} and {:,.0f} effective draws; only ours includes a warm-up".format(*sizes)
-    return [Row(work, JAX, 100 * seconds / sizes[0], 100 * theirs / sizes[1], None, note)]
+    return [Row(work, JAX, 100 * seconds / sizes[0], 100 * theirs / sizes[1], 2, note)]
 
 
 def run() -> list[Row]:

@@ -44,7 +44,8 @@ def errors(count: int = 20) -> None:
         for seed in range(count):
             model = reference.model()
             ratios.append(
-                sysid.fit(model, reference.data(), seed=seed).to_frame()["stderr"] / np.array(reference.stderr)
+                sysid.fit(model, reference.data(), seed=seed).to_frame()["stderr"]
+                / np.array(reference.stderr)
             )
             lost.append(reference.gap(model))
         print(f"{name}: lost {np.median(lost):.2g} at the median, {max(lost):.2g} at worst")

@@ -95,6 +95,45 @@ def test_a_parameter_on_its_bound_and_one_without_effect_are_marked():
     assert 0 < result.stderr["noise"] < model.noise
 
 
+class Shifted(sysid.StateSpace):
+    """Independent normal measurements with the variance 1.36, around ``mean`` of the parameters."""
+
+    outputs = ("y",)
+
+    def __init__(self, mean, **bounds):
+        super().__init__()
+        self.mean = mean
+        for name, ends in bounds.items():
+            setattr(self, name, sysid.Parameter(bounds=ends))
+
+    def initial(self):
+        return Normal(0.0, 0.6)
+
+    def transition(self, t, x):
+        return self.initial()
+
+    def observe(self, t, x):
+        return Normal(x + self.mean(*self.parameters()), 1.0)
+
+
+SHIFTED = np.random.default_rng(0).normal(2, 1.2, 80)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("mean", "bounds"), [(torch.mul, (0.3, 5)), (torch.add, (-5, 5))])
+def test_a_ridge_is_marked_even_if_it_is_curved_or_ends_on_a_bound(mean, bounds, seed):
+    result = sysid.fit(Shifted(mean, p=bounds, q=bounds), series(SHIFTED), particles=400, seed=seed)
+    assert result.unidentifiable == [["p", "q"]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_parameter_beside_its_bound_is_not_taken_for_one_without_effect(seed):
+    model = Shifted(torch.clone, p=(SHIFTED.mean() - 0.03, 9))
+    result = sysid.fit(model, series(SHIFTED), particles=400, seed=seed)
+    assert not result.unidentifiable
+    assert result.on_bound or result.stderr["p"].item() == pytest.approx((1.36 / 80) ** 0.5, rel=0.3)
+
+
 @pytest.mark.parametrize("method", ["local", "spsa", "random_search"])
 def test_the_other_methods_find_the_maximum_too(method):
     y, model = walk(100), Level()

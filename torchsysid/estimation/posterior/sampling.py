@@ -22,7 +22,7 @@ from torchsysid.estimation.posterior.result import Posterior
 from torchsysid.estimation.posterior.sampler import Sampler, thinning
 from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.progress import Bar
-from torchsysid.estimation.stochastic.check import RUNS, quieten
+from torchsysid.estimation.stochastic.repeats import RUNS, quieten
 from torchsysid.models.ode import ODE
 
 

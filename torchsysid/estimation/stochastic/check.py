@@ -1,4 +1,4 @@
-"""What fresh filter runs say about an estimate: its loss, their noise, the slope and the curvature."""
+"""What fresh filter runs say about an estimate: its bounds, its errors, and how far off it is."""
 
 from __future__ import annotations
 
@@ -9,59 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsysid.estimation.problem import Problem
 from torchsysid.estimation.stochastic import lopsided
-from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, measure_bowl
+from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, Bowl, measure_bowl
+from torchsysid.estimation.stochastic.repeats import RUNS, Repeats
+from torchsysid.estimation.stochastic.ridge import Ridges
 from torchsysid.optim.gaussian_process.region import Region
 from torchsysid.optim.quadratic import coefficients
 
 Loss = Callable[[Tensor], Tensor]
 
-RUNS = 24
-MOST_NOISE = 1.2  # the largest standard deviation of one run's log-likelihood that is put up with
-MOST_PARTICLES = 100_000
+_CLEAR = 7.0  # a curvature of so many of its errors gives a standard error to within about 7%
 _FAR = 2.0  # a gain from which the estimate is plainly on a slope, and no closer look is taken
-
-
-@dataclass(frozen=True)
-class Repeats:
-    """The losses of several filter runs at one point."""
-
-    losses: Tensor
-
-    @property
-    def loss(self) -> float:
-        """Minus the log of their mean likelihood. Their mean loss would be half a variance too high."""
-        return math.log(len(self.losses)) - (-self.losses).logsumexp(0).item()
-
-    @property
-    def error(self) -> float:
-        """The Monte Carlo standard error of ``loss``."""
-        ratios = (self.loss - self.losses).exp()
-        return (ratios.std() / math.sqrt(len(ratios))).nan_to_num(math.inf).item()
-
-    @property
-    def noise(self) -> float:
-        """The standard deviation of one run, infinite if any run lost all its particles."""
-        return self.losses.std().nan_to_num(math.inf).item()
-
-
-def add_particles(problem: Problem, noise: float) -> bool:
-    """Raise the number of particles if ``noise`` is too much and the limit allows. Says whether it did."""
-    particles = problem.filter.particles
-    if noise <= MOST_NOISE or particles >= MOST_PARTICLES:
-        return False
-    factor = min(2 * noise**2, 10)  # the variance falls like 1 / particles: aim at a half
-    problem.filter.particles = min(int(float(f"{factor * particles:.2g}")), MOST_PARTICLES)
-    return True
-
-
-def quieten(problem: Problem, repeat: Callable[[], Tensor]) -> Repeats:
-    """The runs of ``repeat`` at one point, with as many more particles as their noise calls for."""
-    while True:
-        repeats = Repeats(repeat())
-        if not add_particles(problem, repeats.noise):
-            return repeats
 
 
 @dataclass(frozen=True)
@@ -94,49 +52,67 @@ def curvature_at(
     generator: torch.Generator,
 ) -> Curvature:
     """Measure the loss about one standard error around ``estimate``. ``deviations`` is a guess at that."""
-    (lower, upper), n = limits, len(estimate)
     on_bound = _on_bound(loss, estimate, repeats, limits, deviations)
-    covariance, inner = estimate.new_zeros(n, n), (~on_bound).nonzero()[:, 0]
+    inner, nothing = (~on_bound).nonzero()[:, 0], estimate.new_zeros(len(estimate), len(estimate))
     if repeats.loss == math.inf or len(inner) > MOST_ENTRIES:
-        return Curvature(on_bound, ~on_bound, covariance, math.inf)
+        return Curvature(on_bound, ~on_bound, nothing, math.inf)
     if not len(inner):
-        return Curvature(on_bound, ~on_bound, covariance, 0.0)
+        return Curvature(on_bound, ~on_bound, nothing, 0.0)
 
-    # A likelihood often bends sharply at a bound, so keep off it. Move inwards if that leaves no room.
-    clearance = torch.minimum(estimate - lower, upper - estimate)
-    room = torch.maximum(0.7 * clearance, deviations.width.clamp(max=0.1)).clamp(max=10)[inner]
-    start = estimate[inner]
-    centre = start.clamp(lower[inner] + room, upper[inner] - room)
+    def inner_loss(points: Tensor) -> Tensor:
+        return loss(estimate.repeat(len(points), 1).index_copy(1, inner, points))
+
+    guess = Region(estimate[inner], deviations.shape[inner][:, inner])
+    part = _inside(inner_loss, guess, repeats, (limits[0][inner], limits[1][inner]), generator)
+    covariance = nothing.index_put((inner[:, None], inner), part.covariance)
+    undetermined = torch.zeros_like(on_bound).index_copy(0, inner, part.undetermined)
+    minimum = None if part.minimum is None else estimate.index_copy(0, inner, part.minimum)
+    if part.gain < _FAR and len(estimate) <= lopsided.MOST_ENTRIES:
+        known = covariance * ~undetermined * ~undetermined[:, None]
+        ridges = Ridges(loss, estimate, known, repeats.loss, min(repeats.noise, 3.0), limits, generator)
+        undetermined |= ridges.undetermined(on_bound)
+    covariance *= ~undetermined * ~undetermined[:, None]
+    return Curvature(on_bound & ~undetermined, undetermined, covariance, part.gain, minimum, part.doubt)
+
+
+def _inside(
+    loss: Loss, guess: Region, repeats: Repeats, limits: tuple[Tensor, Tensor], generator: torch.Generator
+) -> Curvature:
+    """The same for entries that are not on a bound, around the centre of ``guess``."""
+    start, none = guess.centre, torch.zeros_like(guess.centre, dtype=torch.bool)
     points, losses = [start.expand(len(repeats.losses), -1)], [repeats.losses]
-
-    def inner_loss(added: Tensor) -> Tensor:
-        points.append(added)
-        losses.append(loss(estimate.repeat(len(added), 1).index_copy(1, inner, added)))
-        return losses[-1]
-
-    at_centre = repeats.losses if torch.equal(centre, start) else inner_loss(centre.expand(RUNS, -1))
     noise = min(repeats.noise, 3.0)
     rise = max(0.3, 3 * noise)
-    axes = Region(centre, deviations.shape[inner][:, inner]).root * math.sqrt(2 * rise)
-    least = 10 * coefficients(len(inner))
-    bowl = measure_bowl(inner_loss, centre, at_centre, axes, room, rise, least, generator)
+
+    def recorded(added: Tensor) -> Tensor:
+        points.append(added)
+        losses.append(loss(added))
+        return losses[-1]
+
+    def bowl_within(room: Tensor) -> Bowl | None:
+        centre = start.clamp(limits[0] + room, limits[1] - room)
+        at_centre = repeats.losses if torch.equal(centre, start) else recorded(centre.expand(RUNS, -1))
+        axes, least = guess.root * math.sqrt(2 * rise), 10 * coefficients(len(start))
+        bowl = measure_bowl(recorded, centre, at_centre, axes, room, rise, least, generator)
+        return bowl and bowl.seen_from(start - centre)
+
+    # A likelihood often bends sharply at a bound, so keep off it. Move inwards if that leaves no room.
+    clear = 0.7 * torch.minimum(start - limits[0], limits[1] - start).clamp(max=10)
+    narrow, wide = (torch.maximum(clear, (k * guess.width).clamp(max=0.1)) for k in (1, 4))
+    bowl = bowl_within(narrow)
     if bowl is None:
-        return Curvature(on_bound, ~on_bound, covariance, math.inf)
-    known, gain = ~bowl.undetermined, bowl.seen_from(start - centre).gain
-    undetermined = torch.zeros_like(on_bound).index_copy(0, inner, ~known)
-    covariance[inner[:, None], inner] = bowl.covariance * known * known[:, None]
-    if len(inner) <= lopsided.MOST_ENTRIES and gain < _FAR:
-        runs, ends = (torch.cat(points), torch.cat(losses)), (lower[inner], upper[inner])
-        found = lopsided.measure_minimum(
-            inner_loss, start, bowl.least_covariance, runs, noise, ends, generator
-        )
-        if found is not None:
-            covariance[inner[:, None], inner] = found.covariance
-            minimum = estimate.index_copy(0, inner, found.point)
-            return Curvature(
-                on_bound, torch.zeros_like(on_bound), covariance, found.gain, minimum, found.doubt
-            )
-    return Curvature(on_bound, undetermined, covariance, gain)
+        return Curvature(none, ~none, torch.zeros_like(guess.shape), math.inf)
+    if bowl.clarity < _CLEAR and (wide > 1.5 * narrow).any():  # it may look flat only for lack of room
+        wider = bowl_within(wide)
+        if wider and (wider.clarity > _CLEAR or wider.flat.sum() < bowl.flat.sum()):
+            bowl = wider
+    if len(start) <= lopsided.MOST_ENTRIES and bowl.gain < _FAR:
+        runs = torch.cat(points), torch.cat(losses)
+        if found := lopsided.measure_minimum(
+            loss, start, bowl.least_covariance, runs, noise, limits, generator
+        ):
+            return Curvature(none, none, found.covariance, found.gain, found.point, found.doubt)
+    return Curvature(none, bowl.undetermined, bowl.covariance, bowl.gain)
 
 
 def _on_bound(

@@ -36,6 +36,11 @@ class Bowl:
         return self.curvature <= self._visible
 
     @property
+    def clarity(self) -> float:
+        """The least curvature, in its standard errors."""
+        return self.curvature.min().item() / max(self.error, 1e-300)
+
+    @property
     def covariance(self) -> Tensor:
         """The inverse Hessian in the coordinates of ``centre``, with the flat axes left out."""
         deviations = self.axes[~self.flat] / self.curvature[~self.flat, None].sqrt()

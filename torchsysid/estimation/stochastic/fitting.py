@@ -11,15 +11,9 @@ from torch import Tensor
 
 from torchsysid.estimation.monitor import INTERRUPTED, Finding, Monitor, Stop
 from torchsysid.estimation.problem import Problem
-from torchsysid.estimation.stochastic.check import (
-    MOST_NOISE,
-    RUNS,
-    Curvature,
-    Repeats,
-    curvature_at,
-    quieten,
-)
+from torchsysid.estimation.stochastic.check import Curvature, curvature_at
 from torchsysid.estimation.stochastic.noiseless import fit_without_noise
+from torchsysid.estimation.stochastic.repeats import MOST_NOISE, RUNS, Repeats, quieten
 from torchsysid.estimation.stochastic.search import Searcher
 from torchsysid.estimation.stochastic.trail import trail_of
 from torchsysid.optim.gaussian_process.region import Region

@@ -89,6 +89,8 @@ def measure_minimum(
             break
     if bottom is None or bottom.clarity < _VISIBLE:
         return None
+    if (abs(ends - bottom.frame.centre) < 0.5 * bottom.frame.errors).any():
+        return None  # with runs on one side alone, a bend cannot be told from the curvature
     at_estimate, lowest = cubic(np.stack([estimate.numpy(), bottom.frame.centre]))
     point, covariance = torch.from_numpy(bottom.frame.centre), torch.from_numpy(bottom.frame.covariance)
     return Minimum(point, covariance, max(float(at_estimate - lowest), 0.0), cubic.doubt)

@@ -16,7 +16,7 @@ from torchsysid.core.box import Box
 from torchsysid.core.parameter import Parameter
 from torchsysid.estimation.monitor import Monitor
 from torchsysid.estimation.problem import Problem
-from torchsysid.estimation.stochastic.check import MOST_NOISE, RUNS, Repeats, add_particles
+from torchsysid.estimation.stochastic.repeats import MOST_NOISE, RUNS, Repeats, add_particles
 from torchsysid.estimation.stochastic.survey import survey
 from torchsysid.models.ode import ODE
 from torchsysid.optim.gaussian_process.search import Search, Settings

@@ -11,7 +11,7 @@ import torch
 from torchsysid.estimation.hardening import COST, harden
 from torchsysid.estimation.marquardt import descend
 from torchsysid.estimation.problem import Problem
-from torchsysid.estimation.stochastic.check import RUNS, Repeats
+from torchsysid.estimation.stochastic.repeats import RUNS, Repeats
 from torchsysid.estimation.surface import Surface
 from torchsysid.estimation.uncertainty.fitted import Fitted
 from torchsysid.ode.engine import STORED
