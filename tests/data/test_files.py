@@ -330,3 +330,18 @@ def test_reading_in_bulk_and_row_by_row_agree(monkeypatch):
     by_row = [outcome(*case) for case in cases]
     monkeypatch.setattr("torchsysid.data.files.BULK_BYTES", 0)
     assert [case for case, known in zip(cases, by_row, strict=True) if outcome(*case) != known] == []
+
+
+@pytest.mark.parametrize("rows", [50, 5000])
+def test_totals_under_an_unnamed_index_are_refused_at_any_size(rows):
+    table = pd.DataFrame({"t": np.arange(rows) / 2, "y": np.arange(rows) + 0.25})
+    table.loc["Total"] = table.sum()
+    with pytest.raises(ValueError, match="Total"):
+        read_csv(io.BytesIO(table.to_csv().encode()))
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n", "\n"])
+@pytest.mark.parametrize("head", [["Run 3", "", "t,y"], ["t,y", ""]])
+def test_blank_lines_above_a_large_table_lose_no_row(head, end):
+    text = end.join([*head, *(f"{i},{i}.5" for i in range(5000))])
+    assert read_csv(io.BytesIO(text.encode())).times.tolist() == list(range(5000))

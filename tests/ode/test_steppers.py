@@ -7,6 +7,7 @@ import torch
 import torchsysid as sysid
 from tests.building import ENGINES, exact, loss_and_gradient, ode, zeros
 from tests.problems import IVP, REAL, SMALL, ivp_reference
+from torchsysid.ode import compiled
 from torchsysid.ode.kernel.layout import LONGEST_STEP, Settings
 from torchsysid.ode.launch import launch
 
@@ -172,3 +173,25 @@ def test_population_returns_after_a_deep_trough(depth, rows, fast):
     """It falls by ``depth`` e-folds and returns. A second state follows it, stiffly or not."""
     model = ode(lambda k, t, x: [depth * (2 * t - 2) * x[0], fast * (x[0] - x[1])], [1.0, 0.0])
     assert sysid.simulate(model, np.linspace(0, 2, rows))["x"].iloc[-1] == pytest.approx(1, rel=1e-5)
+
+
+def test_growing_oscillation_returns_after_a_deep_trough():
+    model = ode(lambda k, t, x: 50 * (2 * t - 2) * x + 40 * torch.stack([x[1], -x[0]]), [1.0, 0.0])
+    assert sysid.simulate(model, [2.0])["x"][0] == pytest.approx(np.cos(80), rel=1e-4)
+
+
+def test_loop_that_settles_is_solved_once(monkeypatch):
+    calls = []
+    monkeypatch.setattr(compiled, "launch", lambda *args: calls.append(args[5].atol) or launch(*args))
+    model = ode(lambda k, t, x: [x[1], 3 * k[0] * (1 - x[0]) - 2 * x[1] + x[2] - 0.3, 1 - x[0]], [0.0] * 3)
+    losses = sysid.Problem(model, zeros([300.0], "x", "y", "z")).losses(torch.linspace(0.5, 2, 64)[:, None])
+    assert losses.numpy() == pytest.approx(1.09)
+    assert set(calls) == {-1e-6}
+
+
+def test_gradient_may_take_more_steps_than_its_loss():
+    model = ode(
+        lambda k, t, x: [k[0] * x[1], -k[0] * (x[0].relu() - (-x[0]).relu())], [0.0, 1.0], outputs=("x",)
+    )
+    found = loss_and_gradient(sysid.Problem(model, zeros([100.0]), max_steps=2500))
+    np.testing.assert_allclose(np.hstack(found), [np.sin(100) ** 2, 100 * np.sin(200)], rtol=1e-4)

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from scipy.integrate import quad
 from scipy.interpolate import CubicSpline
+from scipy.special import exprel
 
 import torchsysid as sysid
 from tests.building import ENGINES, exact, loss_and_gradient, ode, zeros
@@ -109,3 +111,12 @@ def test_inputs_of_different_degrees(engine):
     model = ode(lambda k, t, x, u: u.prod().reshape(1), [0.0], inputs=("a", "b"), interpolate={"a": "linear"})
     frame = sysid.simulate(model, sysid.Data({"t": [0, 1, 2], "a": [0, 2, 4], "b": [1, 3, 5]}), engine=engine)
     np.testing.assert_allclose(frame["x"], [0, 1, 10])
+
+
+def test_rate_that_is_zero_over_zero_at_a_centre(engine):
+    def rate(k, t, x):
+        return ((t - k) / (torch.exp((t - k) / 100) - 1)).reshape(1)
+
+    truth = quad(lambda t: 100 / exprel((t - 0.5) / 100), 0, 10)[0]
+    frame = sysid.simulate(ode(rate, [0.0], k=[0.5]), [10.0], engine=engine)
+    assert frame["x"][0] == pytest.approx(truth, rel=1e-7)

@@ -288,3 +288,43 @@ def test_sequence_that_changes_in_place_is_not_stale():
     problem.loss()
     rates[0] = 2.0
     assert problem.loss().item() == pytest.approx(math.exp(-4), rel=1e-6)
+
+
+class Beside(sysid.ODE):
+    """Many parameters, and a small one that enters through ``use``."""
+
+    states, t0 = ("x",), 0
+
+    def __init__(self, use, labels=None):
+        super().__init__()
+        self.many, self.use = sysid.Parameter([0.02] * 50), use
+        self.small = sysid.Parameter(0.5, per_experiment=labels)
+
+    def initial(self):
+        return torch.ones(1)
+
+    def forward(self, t, x):
+        return -(self.many.sum() + 1e-3 * self.use(t, self.small)) * x
+
+
+@pytest.mark.parametrize("use", [lambda t, c: math.exp(c - 0.5) - 0.5, lambda t, c: 1.0 * (t < c)])
+def test_torch_engine_finds_a_small_slope_that_autograd_misses(use):
+    found = loss_and_gradient(sysid.Problem(Beside(use), zeros([1.0]), engine="torch"))[1]
+    assert found[-1] == pytest.approx(-2e-3 * np.exp(-2.001), rel=1e-2)
+
+
+def test_torch_engine_keeps_equal_parameters_of_experiments_apart():
+    problem = sysid.Problem(
+        Beside(lambda t, c: c, [0, 1]), zeros([1.0, 2.0], experiment=[0, 1]), engine="torch"
+    )
+    assert loss_and_gradient(problem)[1][-2:] == pytest.approx(
+        [-2e-3 * np.exp(-2.001), -4e-3 * np.exp(-4.002)], rel=1e-5
+    )
+
+
+def test_simulate_follows_new_labels():
+    model, data = Beside(lambda t, c: c, [0, 1]), zeros([1.0], experiment=[0])
+    model.small.data[1] = 1000
+    assert sysid.simulate(model, data)["x"][0] == pytest.approx(np.exp(-1.0005))
+    model.small.per_experiment = [1, 0]
+    assert sysid.simulate(model, data)["x"][0] == pytest.approx(np.exp(-2))

@@ -123,3 +123,15 @@ def test_an_edge_that_cannot_be_followed_is_not_called_convergence():
 def test_where_every_loss_is_infinite_the_fit_says_so_and_nothing_else():
     with pytest.raises(RuntimeError, match="every candidate failed"):
         fit(lambda x, w: Box(x, 1e-9 * w), EVEN, seed=0)
+
+
+@pytest.mark.parametrize("offset", [0.0, torch.tensor(0.0)])
+def test_fixed_edge_with_an_infinite_density_keeps_its_optimum(offset):
+    y = np.random.default_rng(0).gamma(0.2, (2 + 0.5 * T) / 0.2)
+    result = fit(lambda x, shape: shifted(dist.Gamma(shape, shape / x), offset), y, seed=0)
+
+    def loss(p):
+        return -stats.gamma.logpdf(y, p[2], scale=DESIGN @ p[:2] / p[2]).sum()
+
+    best = optimize.minimize(loss, flat(result.params), method="Nelder-Mead")
+    assert result.converged and result.loss == pytest.approx(best.fun, abs=1e-3)

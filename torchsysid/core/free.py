@@ -58,10 +58,15 @@ class FreeParameters:
         self.directions = len(own)
         self.shared_only = not self._fixed and not any(own)
 
+    @property
+    def spans(self) -> list[slice]:
+        """Where each free parameter lies in the local vector."""
+        return [part for parameter, part, _ in self._slices if parameter.requires_grad]
+
     @staticmethod
     def signature(model: nn.Module) -> list[tuple[object, ...]]:
         """Changes when a parameter is added, replaced, fixed, freed or moved."""
-        return [(id(p), p.requires_grad, p.shape, p.device) for p in model.parameters()]
+        return [(id(p), p.requires_grad, p.shape, p.device, _labels(p)) for p in model.parameters()]
 
     @cached_property
     def names(self) -> list[str]:

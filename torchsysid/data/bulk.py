@@ -60,7 +60,9 @@ def read_like(sample: Sample, source: Path | bytes, encoding: str, iso_dates: bo
         return None
     values = [columns[position] for position in sample.header.named]
     sheet = _data_rows(Sheet(names, values, np.arange(first, first + len(frame)), sample.sheet.file), sample)
-    if sheet is None or any(map(_has_odd_quotes, columns)) or is_summary(str(sheet.values[0][-1])):
+    if sheet is None or any(map(_has_odd_quotes, columns)):
+        return None
+    if is_summary(str(columns[0][sheet.rows[-1] - first])) or is_summary(str(sheet.values[0][-1])):
         return None
     for i, (column, cells) in enumerate(zip(sheet.values, sample.sheet.values, strict=True)):
         if cells.dtype.kind == "i" and np.abs(column).max() < 2**53 and (column == column.round()).all():

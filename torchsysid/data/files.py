@@ -104,6 +104,8 @@ class _Reader:
         """The same sheet many times sooner, or None unless the file goes on as it begins."""
         with contextlib.suppress(ValueError):  # what is wrong shows row by row
             text, encoding = self._decoded(_head(source, max(HEAD_LINES, self.header_line or 0)))
+            if "\r" in text.replace("\r\n", "\n"):  # pandas miscounts blank lines that end so
+                return None
             content = source.encode() if isinstance(source, str) else source
             return read_like(
                 self._sample(_lines(text), BELOW), content, encoding, iso_dates=not self.date_format

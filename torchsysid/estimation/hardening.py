@@ -35,6 +35,9 @@ def harden(surface: Surface, starts: np.ndarray, **options: Any) -> Descent:
         losses = surface.losses(points, jobs)
         if count * margin(hardness) < COST and (np.isfinite(losses) == np.isfinite(penalised)).all():
             break
+    # Where the density is infinite at an edge, even a thin margin changes the loss.
+    if (np.isfinite(losses) & ~np.isclose(losses, penalised, rtol=0, atol=COST)).any():
+        points, losses, converged = descend(surface, points, **options)
     return Descent(points, losses, converged & np.isfinite(losses))
 
 

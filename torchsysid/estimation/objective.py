@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -112,14 +114,23 @@ class Objective:
         """The loss of one ``[n]`` vector, and a function that gives its gradient, which is zero if it fails."""
         lanes = self.engine.differentiable(self.work(theta[None]), self.local_box)
 
+        loss = self._summed(lanes.loss, lanes.status)[0]
+
         def gradient() -> Tensor:
-            slopes = lanes.gradient()
+            if not math.isfinite(loss):
+                return torch.zeros_like(theta)
+            slopes = lanes.gradient().flatten()
             if len(self.jobs) > 1 or not self.free.shared_only:
                 index = self.free.index[self.schedule.experiments[self.jobs], : self.free.directions]
-                slopes = torch.zeros_like(theta).index_add_(0, index.flatten(), slopes.flatten())
-            return slopes.flatten().nan_to_num(0.0, 0.0, 0.0)  # an optimizer's moments stay finite
+                slopes = torch.zeros_like(theta).index_add_(0, index.flatten(), slopes)
+            if not math.isfinite(slopes.sum()):  # zero keeps an optimizer's moments finite
+                warnings.warn(
+                    "the loss has no finite gradient at these parameters, so zero is given", stacklevel=2
+                )
+                return slopes.nan_to_num(0.0, 0.0, 0.0)
+            return slopes
 
-        return self._summed(lanes.loss, lanes.status)[0], gradient
+        return loss, gradient
 
     def _summed(self, loss: Tensor, status: Tensor) -> Tensor:
         each = loss.nan_to_num(torch.inf, torch.inf, torch.inf).masked_fill_(status != 0, torch.inf)

@@ -44,7 +44,8 @@ def has_edges(law: Distribution) -> bool:
         return False
     base = law.base_dist  # type: ignore[attr-defined]
     shifts = any(isinstance(step.loc, Tensor) for step in transforms)
-    return _is_one_of(base, _SHIFTABLE) and (shifts or isinstance(base, dist.Beta | dist.Uniform))
+    stretches = isinstance(base, dist.Beta) and any(isinstance(step.scale, Tensor) for step in transforms)
+    return _is_one_of(base, _SHIFTABLE) and (shifts or stretches or isinstance(base, dist.Uniform))
 
 
 def margin(hardness: Any) -> Any:

@@ -85,7 +85,7 @@ class _Field:
         self.origin, self.end, self.limit = jobs[:, ORIGIN], jobs[:, END], jobs[:, LONGEST_STEP]
         self.status, self.blame = torch.zeros_like(self.end), torch.zeros_like(self.end)
         self.live = self.broken = self.status == 0
-        self.regrown = ~self.live
+        self.regrown, self.rising = ~self.live, ~self.live[:, None]
         self.segment = self.before = self.after = self.peak = torch.zeros(())
         self.step, self.longest, self.window, self.steps = 1e-3 * span, math.inf, (0.0, 0.0), 0
 
@@ -134,6 +134,7 @@ class _Field:
         return ratio.masked_fill(~self.live, 0.0).max().clamp(min=1e-10)
 
     def callback_accept_step(self, t: Tensor, x: Tensor, step: Tensor) -> None:
-        self.regrown |= grows_back(self.work.settings, self.before, self.after, self.peak).any(dim=1)
+        self.rising, back = grows_back(self.work.settings, self.before, self.after, self.peak, self.rising)
+        self.regrown |= back.any(dim=1)
         if step > self.span / 2000:
             self.blame *= 0.5

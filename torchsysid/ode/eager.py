@@ -64,7 +64,8 @@ class EagerSystem:
 
     def rate_for(self, theta: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
         """``rate`` for many calls. Where all lanes have the same parameters, they share the first lane's."""
-        if len(theta) > 1 and not (theta == theta[:1]).all():
+        own_gradients = theta.requires_grad and not self.system.free.shared_only
+        if len(theta) > 1 and (own_gradients or not (theta == theta[:1]).all()):
             return partial(self.rate, theta)
         shared = Batched(partial(self._with, "rate", self.system.free.stand_ins(theta[0])), (0, 2))
         return lambda origin, t, x, segment: shared(origin + t, x, self.inputs(segment, t))[0]

@@ -18,6 +18,8 @@ from torchsysid.ode.system import System
 STORED = 2**23
 #: The loosest tolerance at which differences of solutions are taken for a gradient that a user asked for.
 GRADIENT_RTOL = 1e-12
+#: How many times the steps of its loss such a gradient may take.
+PATIENCE = 30
 
 
 class Work(NamedTuple):
@@ -60,7 +62,7 @@ class Expansion(NamedTuple):
 
 
 class Differentiable(NamedTuple):
-    """Each lane's loss and status. Lanes with equal parameters may have their ``gradient`` in any one of them."""
+    """Each lane's loss and status. The ``gradient`` of parameters that all lanes share may stand in one of them."""
 
     loss: Tensor
     status: Tensor
@@ -98,7 +100,15 @@ class Engine(ABC):
 
     def differentiable(self, work: Work, box: Box) -> Differentiable:
         """The losses of one candidate's lanes, with a way to get their gradients later."""
-        return Differentiable(*self.losses(work), lambda: self.gradient(work, box))
+        return Differentiable(*self.losses(work), lambda: self._patiently(work, box))
+
+    def _patiently(self, work: Work, box: Box) -> Tensor:
+        """The gradient of lanes that were solved. It may need far more steps than their loss did."""
+        slopes, old = self.gradient(work, box), work.settings
+        if slopes.isnan().any():
+            longer = old._replace(steps=PATIENCE * old.steps, steps_per_stop=PATIENCE * old.steps_per_stop)
+            return self.gradient(work._replace(settings=longer), box)
+        return slopes
 
     def gradient(self, work: Work, box: Box) -> Tensor:
         """``[lanes, directions]``, NaN in a lane that fails. ``box`` has the limits of the free local entries."""

@@ -20,7 +20,7 @@ from torchsysid.ode.schedule import Schedule
 
 #: A small model's step is one long chain of dependent operations. Several vectors side by side fill its gaps,
 #: as long as the workspace fits the first-level cache.
-WIDE, LONGEST_WIDE = 4 * WIDTH, 120
+WIDE, LONGEST_WIDE = 4 * WIDTH, 128
 #: That stepper takes seconds to compile, which a call of fewer lanes does not ask for.
 WORTH_WIDE = 2048
 #: Fewer lanes than this are solved sooner on the CPU, and need no CUDA kernel to be compiled.

@@ -32,7 +32,8 @@ def with_regrowth(solve: Callable[[Work], Solved], work: Work) -> Solved:
     out, status = solve(work)
     if status.any() and len(lanes := (status >= REGROWN).nonzero()[:, 0]):
         status[lanes] -= REGROWN
-        again, ended = solve(work.take(lanes)._replace(settings=work.settings._replace(atol=-ALL_THE_WAY)))
+        strict = work.settings._replace(atol=-ALL_THE_WAY)
+        again, ended = solve(work.take(lanes)._replace(settings=strict))
         solved = ended % REGROWN == 0
         out[lanes[solved]], status[lanes[solved]] = again[solved], 0.0
     return out, status

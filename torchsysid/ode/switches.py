@@ -10,6 +10,8 @@ from torchsysid.compiler.derivatives import derivative
 from torchsysid.compiler.graph import ZERO, Node, apply, blend, const, equal, ordered, sources, var
 
 _BENDS = frozenset(("exp", "expm1", "tanh", "atan", "erf", "erfc", "pow"))
+#: A solver stops this share of its time after a centre, since a rate such as x / (exp(x) - 1) is 0 / 0 on it.
+OFF_CENTRE = 1e-6
 
 
 def _edges(node: Node) -> list[Node]:
@@ -30,7 +32,10 @@ def _centres(names: Mapping[Node, frozenset[str]]) -> list[Node]:
     for node in names:
         timed = [arg for arg in node.args if "origin" in names[arg] and "x" not in names[arg]]
         if node.op in _BENDS or (node.op == "mul" and len(timed) == 2):
-            centres += [arg for arg in timed if derivative(derivative(arg, var("t")), var("t")) is ZERO]
+            for arg in timed:
+                slope = derivative(arg, var("t"))
+                if derivative(slope, var("t")) is ZERO:
+                    centres.append(arg - slope * (OFF_CENTRE * var("t")))
     return centres
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchsysid.core.box import Box
 from torchsysid.core.originals import RefuseOriginals
+from torchsysid.ode.adjoint.probe import arbitrary
 from torchsysid.ode.diffeq import solve_with_torchdiffeq
 from torchsysid.ode.eager import EagerSystem
 from torchsysid.ode.engine import Differentiable, Engine, Expansion, Work, flag_unless_finite
@@ -126,14 +127,16 @@ class TorchEngine(Engine):
                 "the model has changed between loss() and backward(), or is random. On the torch engine, call "
                 "backward() on each loss before you change the model"
             )
-        return self.expansion(work, box).checked_gradient() if self._is_smooth() else self.gradient(work, box)
+        return (
+            self.expansion(work, box).checked_gradient() if self._is_smooth() else self._patiently(work, box)
+        )
 
     def _attainable(self, work: Work) -> Work:
         rtol = max(work.settings.rtol, FLOAT32_RTOL * self.eager.rounded)
         return work._replace(settings=work.settings._replace(rtol=rtol))
 
     def _taped(self, work: Work, box: Box) -> Differentiable:
-        """Autograd is checked by one difference: until it has passed, and always if something can mislead it."""
+        """Autograd is checked by differences: until it has passed, and always if something can mislead it."""
         with torch.enable_grad():
             theta = work.theta.detach().requires_grad_()
             loss, status = self.losses(work._replace(theta=theta))
@@ -145,24 +148,33 @@ class TorchEngine(Engine):
                 slopes = torch.autograd.grad(total, theta)[0][:, : self.system.free.directions]
             except RuntimeError:  # such as a write in place that autograd cannot undo
                 return self._later(work, box, loss)
-            if status.any():
-                return torch.full_like(slopes, torch.nan)
             doubtful = self.eager.jumps or self.eager.escaped or self.uncompiled
             if doubtful or not self._confirmed or not slopes.isfinite().all():
-                self._confirmed = self._confirms(work, box, slopes)
+                self._confirmed = self._confirms(work, box, slopes, loss)
             return slopes if self._confirmed else self._later(work, box, loss)
 
         return Differentiable(loss, status, gradient)
 
-    def _confirms(self, work: Work, box: Box, slopes: Tensor) -> bool:
-        """Whether the loss changes along a random direction as the slopes say."""
-        size = slopes.shape[1]
-        direction = torch.randn(size, generator=torch.Generator().manual_seed(0), dtype=torch.float64).to(
-            slopes
-        )
-        step = direction * self._steps(work, box)
-        ends = work.theta.repeat(2, 1, 1)
+    def _confirms(self, work: Work, box: Box, slopes: Tensor, loss: Tensor) -> bool:
+        """Whether the loss changes as the slopes say, along a random direction within each group of entries."""
+        size, groups = slopes.shape[1], self._groups(slopes)
+        direction = torch.from_numpy(arbitrary(size)).to(slopes)
+        step = groups[:, None] * direction * self._steps(work, box)
+        ends = work.theta.repeat(2, len(groups), 1, 1)
         ends[..., :size] = (ends[..., :size] + torch.stack([step, -step])).clamp(box.lower, box.upper)
-        up, down = self.losses(work._replace(theta=ends.flatten(0, 1), job=work.job.repeat(2)))[0].chunk(2)
-        parts = slopes * (ends[0] - ends[1])[:, :size]
-        return bool(((up - down).sum() - parts.sum()).abs() <= 0.02 * parts.norm())
+        moved = work._replace(theta=ends.flatten(0, 2), job=work.job.repeat(2 * len(groups)))
+        up, down = self.losses(moved)[0].view(2, len(groups), -1).sum(dim=2)
+        parts = (slopes * (ends[0] - ends[1])[..., :size]).flatten(1)
+        allowed = 0.02 * parts.norm(dim=1) + 10 * self._noise(work) * loss.abs().sum()
+        return bool(((up - down - parts.sum(dim=1)).abs() <= allowed).all())
+
+    def _groups(self, slopes: Tensor) -> Tensor:
+        """``[groups, directions]`` masks: each parameter's entries, and apart from them all those with no slope.
+
+        So a parameter that autograd misses is not hidden by a network beside it.
+        """
+        numbers = slopes.new_zeros(slopes.shape[1])
+        for number, span in enumerate(self.system.free.spans):
+            numbers[span] = 1 + number
+        numbers[(slopes == 0).all(dim=0)] = 0
+        return numbers == numbers.unique()[:, None]

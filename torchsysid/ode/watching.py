@@ -21,6 +21,8 @@ _BENDS = frozenset("exp expm1 tanh sigmoid cosh atan arctan erf erfc pow square 
 _LOOKUPS = frozenset("searchsorted bucketize argmax argmin sort long int".split())
 #: A switch that is not linear in time is looked for again after this many of the short probes.
 CAUTION = 5e4
+#: How many of them a solver stops after a centre, on which the derivative may be 0 / 0.
+OFF_CENTRE = 10
 
 
 class Watching(Calling):
@@ -97,8 +99,9 @@ def probes_ahead(calls: Sequence[Watching]) -> list[Tensor]:
             if now.shape == soon.shape == later.shape:
                 count, straight = now / (now - soon), CAUTION * (soon - now)
                 bent = (later - now - straight).abs() > 1e-5 * straight.abs() + 1e-9 * now.abs()
-                count = torch.where(count > 0, count, math.inf)
-                counts.append(
-                    torch.where(bent, count.clamp(max=CAUTION) if kind == "edges" else math.inf, count)
-                )
+                if kind == "edges":
+                    count = torch.where(count > 0, count, math.inf)
+                    counts.append(torch.where(bent, count.clamp(max=CAUTION), count))
+                else:
+                    counts.append(torch.where(~bent & (count > 1 - OFF_CENTRE), count + OFF_CENTRE, math.inf))
     return counts

@@ -11,6 +11,8 @@ PEAK_FRACTION = 1e-6
 ALL_THE_WAY = 1e-250
 #: This far below where it is held to rtol, a state's relative error starts to matter.
 UNRESOLVED = 0.01
+#: It has grown back once it is this many times as large. Noise and dying oscillations stay below that.
+RETURNED = 1e3
 #: A state that has only ever been zero is measured against this fraction of the largest state.
 UNBORN_FRACTION = 1e-3
 #: Rounding noise, as a fraction of the largest state.
@@ -25,10 +27,14 @@ def absolute_tolerance(s: Settings, peak: Lanes, largest: Lanes, noise: float | 
     return where(peak > 0.0, own, UNBORN_FRACTION * s.rtol * largest) + 1e-300
 
 
-def grows_back(s: Settings, x: Lanes, new: Lanes, peak: Lanes) -> Mask:
-    """Whether a step takes a state gradually up through the size below which its relative error is not small."""
-    level = (-UNRESOLVED * s.atol) * peak
-    return (abs(x) < level) & (level <= abs(new)) & (abs(new - x) < 30.0 * abs(x))
+def grows_back(s: Settings, x: Lanes, new: Lanes, peak: Lanes, rising: Mask) -> tuple[Mask, Mask]:
+    """Whether a state is on its way up from a size at which it was not resolved, and whether it has now returned.
+
+    Both ends must be passed gradually. A state that an input throws up owes nothing to its past.
+    """
+    low, gradual = (-UNRESOLVED * s.atol) * peak, abs(new - x) < 30.0 * abs(x)
+    rising = rising | (gradual & (abs(x) < low) & (low <= abs(new)))
+    return rising & (abs(new) < RETURNED * low), rising & gradual & (abs(new) >= RETURNED * low)
 
 
 def is_held_down(m: Layout, s: Settings, w: Workspace, i: int, h: Lanes) -> Mask:

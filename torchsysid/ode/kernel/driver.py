@@ -111,6 +111,8 @@ def integrate(
     call(model, START, w, c, m.x)
     for i in range(m.size):
         w[m.peak + i] = t
+    for i in range(m.n):
+        w[m.rising + i] = t
     for i in range(m.sums):
         w[m.total + i] = t
     row_time, segment_time = gather(a.rows, row * m.row_width), t
@@ -196,7 +198,9 @@ def integrate(
                 due = alive & ((row_time <= t) | (accepted & (row_time < t_new)))
 
         for i in range(m.n):
-            regrown |= accepted & grows_back(s, w[m.x + i], w[m.new + i], w[m.peak + i])
+            rising, back = grows_back(s, w[m.x + i], w[m.new + i], w[m.peak + i], w[m.rising + i] > 0.0)
+            w[m.rising + i] = where(accepted, where(rising, 1.0, 0.0), w[m.rising + i])
+            regrown |= accepted & back
             if IMPLICIT:
                 regrown |= accepted & is_held_down(m, s, w, i, step)
         for i in range(m.size):

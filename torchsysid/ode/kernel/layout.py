@@ -80,6 +80,7 @@ class Layout(NamedTuple):
     k: int
     out: int
     total: int
+    rising: int
     mass: int
     drift: int
     along: int
@@ -110,7 +111,7 @@ class Layout(NamedTuple):
         sums = 0 if store else 1 + directions + (directions * (directions + 1) // 2 if values > 1 else 0)
         lengths = [1] * 5 + [parameters, segment_width + 1, row_width + 1] + [size] * 5
         lengths += [(8 if implicit else 7) * size]
-        lengths += [values * (1 + directions), sums, n, n, n + 1, square, square, square]
+        lengths += [values * (1 + directions), sums, n, n, n, n + 1, square, square, square]
         sizes = (n, directions, size, parameters, segment_width, row_width, values, sums)
         return cls._make(
             [*sizes, *map(int, (algebraic, breaks, timed, sparse, persists)), 0, *accumulate(lengths)]
