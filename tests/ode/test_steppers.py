@@ -195,3 +195,11 @@ def test_gradient_may_take_more_steps_than_its_loss():
     )
     found = loss_and_gradient(sysid.Problem(model, zeros([100.0]), max_steps=2500))
     np.testing.assert_allclose(np.hstack(found), [np.sin(100) ** 2, 100 * np.sin(200)], rtol=1e-4)
+
+
+def test_state_that_an_input_drives_back_up_is_not_solved_strictly(monkeypatch):
+    calls, t = [], np.arange(201.0)
+    monkeypatch.setattr(compiled, "launch", lambda *args: calls.append(args[5].atol) or launch(*args))
+    model = ode(lambda k, t, x: [torch.exp(-((t % 50 - 25) ** 2)) - k[0] * x[0], x[0] - 2 * x[1]], [0.0, 0.0])
+    sysid.Problem(model, zeros(t, "x", "y")).losses(torch.linspace(0.5, 3, 16)[:, None])
+    assert set(calls) == {-1e-6, -1e-6 * 100}

@@ -47,7 +47,7 @@ class CompiledEngine(Engine):
             return launch(self.programs.get(use, implicit, parts), self.constants, *lanes, rows)
 
         algebraic = bool(self.system.declared.algebraic)
-        return with_regrowth(lambda lanes: with_switch(attempt, lanes, algebraic), work)
+        return with_regrowth(lambda lanes: with_switch(attempt, lanes, algebraic), work, rows)
 
     def _has_spare_lanes(self, work: Work) -> bool:
         return len(work.theta) <= WIDTH // 2 and self.system.free.directions >= MANY

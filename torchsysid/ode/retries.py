@@ -24,16 +24,27 @@ def with_switch(attempt: Callable[[Work, bool], Solved], work: Work, algebraic: 
     return out, status
 
 
-def with_regrowth(solve: Callable[[Work], Solved], work: Work) -> Solved:
-    """Solve, then the lanes in which a state grew back from next to nothing again, with no absolute tolerance.
+def with_regrowth(solve: Callable[[Work], Solved], work: Work, rows: int) -> Solved:
+    """Solve, then again with no absolute tolerance where a state grew back from next to nothing by itself.
 
-    A lane that cannot be solved so, because its smallest values are rounding noise, keeps its first result.
+    A state that was driven up instead shows in that a looser solve gives the same ``rows`` of output. A lane
+    whose smallest values are rounding noise cannot be solved so strictly, and keeps its first result.
     """
     out, status = solve(work)
-    if status.any() and len(lanes := (status >= REGROWN).nonzero()[:, 0]):
-        status[lanes] -= REGROWN
-        strict = work.settings._replace(atol=-ALL_THE_WAY)
-        again, ended = solve(work.take(lanes)._replace(settings=strict))
-        solved = ended % REGROWN == 0
-        out[lanes[solved]], status[lanes[solved]] = again[solved], 0.0
+    if not (status.any() and len(lanes := (status >= REGROWN).nonzero()[:, 0])):
+        return out, status
+
+    def again(atol: float) -> Solved:
+        values, ended = solve(work.take(lanes)._replace(settings=work.settings._replace(atol=atol)))
+        return values, ended % REGROWN == 0
+
+    plain = status[lanes] == REGROWN
+    status %= REGROWN
+    looser, solved = again(100 * work.settings.atol)
+    first, looser = (part.reshape(len(lanes), max(rows, 1), -1) for part in (out[lanes], looser))
+    slack = min(1e3 * work.settings.rtol, 0.1) * first.abs().amax(dim=1, keepdim=True)
+    lanes = lanes[~(plain & solved & ((first - looser).abs() <= slack).flatten(1).all(dim=1))]
+    if len(lanes):
+        strict, solved = again(-ALL_THE_WAY)
+        out[lanes[solved]], status[lanes[solved]] = strict[solved], 0.0
     return out, status

@@ -65,7 +65,7 @@ class TorchEngine(Engine):
         return values, flag_unless_finite(values[..., 0].sum(1), status) if measured else status
 
     def _rows(self, work: Work, rows: int) -> tuple[Tensor, Tensor]:
-        states, status = with_regrowth(lambda lanes: self._states(lanes, rows), work)
+        states, status = with_regrowth(lambda lanes: self._states(lanes, rows), work, rows)
         schedule, job = work.schedule, work.job.cpu().numpy()
         positions, real = schedule.row_grid(job, rows)
         times, segments = schedule.rows[:, 0].cpu().numpy()[positions], np.empty_like(positions)

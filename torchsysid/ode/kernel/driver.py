@@ -38,6 +38,7 @@ from torchsysid.ode.kernel.layout import (
     BREAK,
     DOSE,
     END,
+    HELD_DOWN,
     INCONSISTENT,
     JOB_WIDTH,
     LONGEST_STEP,
@@ -117,7 +118,7 @@ def integrate(
         w[m.total + i] = t
     row_time, segment_time = gather(a.rows, row * m.row_width), t
     alive = used & (row < row_stop)
-    fresh, regrown, count = alive, alive & negate(alive), 0
+    fresh, regrown, count = alive, spread(0.0, lane), 0
     # A state that is pure rounding noise would stall the lane, so a slow lane stops resolving noise.
     patience = budget if s.atol == -ALL_THE_WAY else 0.02 * budget
 
@@ -200,9 +201,9 @@ def integrate(
         for i in range(m.n):
             rising, back = grows_back(s, w[m.x + i], w[m.new + i], w[m.peak + i], w[m.rising + i] > 0.0)
             w[m.rising + i] = where(accepted, where(rising, 1.0, 0.0), w[m.rising + i])
-            regrown |= accepted & back
+            regrown = where(accepted & back, larger(regrown, 1.0 * REGROWN), regrown)
             if IMPLICIT:
-                regrown |= accepted & is_held_down(m, s, w, i, step)
+                regrown = where(accepted & is_held_down(m, s, w, i, step), HELD_DOWN, regrown)
         for i in range(m.size):
             w[m.x + i] = where(accepted, w[m.new + i], w[m.x + i])
             if not IMPLICIT:
@@ -214,7 +215,7 @@ def integrate(
         w[m.base_time] = t
     for i in range(m.sums):
         scatter(a.out, place + i, w[m.total + i], used)
-    scatter(a.status, lane, where(regrown & negate(status == STIFF), status + REGROWN, status), used)
+    scatter(a.status, lane, where(status == STIFF, status, status + regrown), used)
     return count
 
 

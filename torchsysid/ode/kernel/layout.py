@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 # How a lane ended.
 SOLVED, STIFF, NOT_FINITE, OUT_OF_STEPS, INCONSISTENT, BAD_MEASUREMENT = range(6)
-#: Added to the status of a lane in which a state grew back from a size at which it was not held to rtol.
-REGROWN = 8
+#: Added to the status of a lane in which a state grew back from a size at which it was not held to rtol,
+#: or would have, but for a long implicit step.
+REGROWN, HELD_DOWN = 8, 16
 FAILURES = {
     NOT_FINITE: "the state or its derivative blew up or became NaN",
     OUT_OF_STEPS: "the solver ran out of steps (raise max_steps, or smooth a switch that chatters)",
