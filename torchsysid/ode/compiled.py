@@ -23,7 +23,7 @@ from torchsysid.ode.system import System
 #: From this many free entries on, spare lanes share a candidate's sensitivities, or a gradient is taken in reverse.
 MANY = 12
 #: The sensitivities in one lane that cost as much as the reverse sweep.
-REVERSE_COST = 4
+REVERSE_COST = 8
 #: The most bytes for the tape of a reverse sweep.
 TAPE = 2**28
 
