@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsysid.estimation.stochastic import lopsided
-from torchsysid.estimation.stochastic.curvature import MOST_ENTRIES, Bowl, measure_bowl
+from torchsysid.estimation.stochastic.curvature import DOUBTFUL, MOST_ENTRIES, PATIENCE, Bowl, measure_bowl
 from torchsysid.estimation.stochastic.repeats import RUNS, Repeats
 from torchsysid.estimation.stochastic.ridge import Ridges
 from torchsysid.optim.gaussian_process.region import Region
@@ -50,8 +50,12 @@ def curvature_at(
     limits: tuple[Tensor, Tensor],
     deviations: Region,
     generator: torch.Generator,
+    sparing: bool = False,
 ) -> Curvature:
-    """Measure the loss about one standard error around ``estimate``. ``deviations`` is a guess at that."""
+    """Measure the loss about one standard error around ``estimate``. ``deviations`` is a guess at that.
+
+    ``sparing`` takes as few as half the runs, for standard errors that scatter somewhat more.
+    """
     on_bound = _on_bound(loss, estimate, repeats, limits, deviations)
     inner, nothing = (~on_bound).nonzero()[:, 0], estimate.new_zeros(len(estimate), len(estimate))
     if repeats.loss == math.inf or len(inner) > MOST_ENTRIES:
@@ -63,7 +67,7 @@ def curvature_at(
         return loss(estimate.repeat(len(points), 1).index_copy(1, inner, points))
 
     guess = Region(estimate[inner], deviations.shape[inner][:, inner])
-    part = _inside(inner_loss, guess, repeats, (limits[0][inner], limits[1][inner]), generator)
+    part = _inside(inner_loss, guess, repeats, (limits[0][inner], limits[1][inner]), generator, sparing)
     covariance = nothing.index_put((inner[:, None], inner), part.covariance)
     undetermined = torch.zeros_like(on_bound).index_copy(0, inner, part.undetermined)
     minimum = None if part.minimum is None else estimate.index_copy(0, inner, part.minimum)
@@ -76,7 +80,12 @@ def curvature_at(
 
 
 def _inside(
-    loss: Loss, guess: Region, repeats: Repeats, limits: tuple[Tensor, Tensor], generator: torch.Generator
+    loss: Loss,
+    guess: Region,
+    repeats: Repeats,
+    limits: tuple[Tensor, Tensor],
+    generator: torch.Generator,
+    sparing: bool,
 ) -> Curvature:
     """The same for entries that are not on a bound, around the centre of ``guess``."""
     start, none = guess.centre, torch.zeros_like(guess.centre, dtype=torch.bool)
@@ -89,29 +98,35 @@ def _inside(
         losses.append(loss(added))
         return losses[-1]
 
-    def bowl_within(room: Tensor) -> Bowl | None:
+    def bowl_within(room: Tensor, patience: int) -> Bowl | None:
         centre = start.clamp(limits[0] + room, limits[1] - room)
         at_centre = repeats.losses if torch.equal(centre, start) else recorded(centre.expand(RUNS, -1))
         axes, least = guess.root * math.sqrt(2 * rise), 10 * coefficients(len(start))
-        bowl = measure_bowl(recorded, centre, at_centre, axes, room, rise, least, generator)
+        bowl = measure_bowl(recorded, centre, at_centre, axes, room, rise, least, generator, patience)
         return bowl and bowl.seen_from(start - centre)
 
     # A likelihood often bends sharply at a bound, so keep off it. Move inwards if that leaves no room.
     clear = 0.7 * torch.minimum(start - limits[0], limits[1] - start).clamp(max=10)
     narrow, wide = (torch.maximum(clear, (k * guess.width).clamp(max=0.1)) for k in (1, 4))
-    bowl = bowl_within(narrow)
-    if bowl is None:
-        return Curvature(none, ~none, torch.zeros_like(guess.shape), math.inf)
-    if bowl.clarity < _CLEAR and (wide > 1.5 * narrow).any():  # it may look flat only for lack of room
-        wider = bowl_within(wide)
-        if wider and (wider.clarity > _CLEAR or wider.flat.sum() < bowl.flat.sum()):
-            bowl = wider
-    if len(start) <= lopsided.MOST_ENTRIES and bowl.gain < _FAR:
-        runs = torch.cat(points), torch.cat(losses)
-        if found := lopsided.measure_minimum(
-            loss, start, bowl.least_covariance, runs, noise, limits, generator
-        ):
-            return Curvature(none, none, found.covariance, found.gain, found.point, found.doubt)
+    cramped, small = bool((wide > 1.5 * narrow).any()), len(start) <= lopsided.MOST_ENTRIES
+    # What blurs a quadratic is often its lopsidedness, so the cubic may be tried before many more runs are.
+    for patience in (1, PATIENCE) if small and sparing else (PATIENCE,):
+        bowl = bowl_within(narrow, patience)
+        if bowl is None:
+            return Curvature(none, ~none, torch.zeros_like(guess.shape), math.inf)
+        if bowl.clarity < _CLEAR and cramped:  # it may look flat only for lack of room
+            wider = bowl_within(wide, patience)
+            if wider and (wider.clarity > _CLEAR or wider.flat.sum() < bowl.flat.sum()):
+                bowl = wider
+        if small and bowl.gain < _FAR:
+            runs = torch.cat(points), torch.cat(losses)
+            if found := lopsided.measure_minimum(
+                loss, start, bowl.least_covariance, runs, noise, limits, generator
+            ):
+                return Curvature(none, none, found.covariance, found.gain, found.point, found.doubt)
+        if bowl.clarity >= DOUBTFUL:
+            break
+    assert bowl is not None
     return Curvature(none, bowl.undetermined, bowl.covariance, bowl.gain)
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from torchsysid.optim.quadratic import coefficients
 
 MOST_ENTRIES = 50  # the regression's memory grows with the fourth power of their number
+#: A curvature under this many of its standard errors gets up to this many times the runs.
+DOUBTFUL, PATIENCE = 3.5, 5
 _ROUNDS = 15
 
 
@@ -83,6 +85,7 @@ def measure_bowl(
     rise: float,
     least: int,
     generator: torch.Generator,
+    patience: int = PATIENCE,
 ) -> Bowl | None:
     """Regress the loss on points of an ellipsoid, reshaped until the loss rises by ``rise`` all round.
 
@@ -93,7 +96,7 @@ def measure_bowl(
         at_centre: one or more losses at the centre.
         axes: ``[n, n]``, a first guess at the ellipsoid's half-axes.
         room: ``[n]``, how far from the centre each coordinate may go.
-        least: how many points the final regression should have. Up to five times as many are taken
+        least: how many points the final regression should have. Up to ``patience`` times as many are taken
             while a curvature is not clearly above zero.
 
     Returns:
@@ -119,8 +122,8 @@ def measure_bowl(
         stiffness = (bowl.curvature / (2 * rise)).clamp(0.1, 100)
         change, axes = _within(bowl.axes, room, stiffness)
         if ((change > 0.4) & (change < 2.5)).all():
-            doubtful = bool((bowl.curvature < 3.5 * bowl.error).any())
-            if found >= least * (5 if doubtful else 1):
+            doubtful = bowl.clarity < DOUBTFUL
+            if found >= least * (patience if doubtful else 1):
                 break
             count = least - found if found < least else least
     return bowl

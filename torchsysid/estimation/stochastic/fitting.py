@@ -146,8 +146,8 @@ def _repeats(searcher: Searcher, estimate: Tensor) -> Repeats:
 
 
 def _curvature(searcher: Searcher, estimate: Tensor, repeats: Repeats, deviations: Region) -> Curvature:
-    limits = searcher.lower, searcher.upper
-    return curvature_at(searcher.check, estimate, repeats, limits, deviations, searcher.generator)
+    limits, sparing = (searcher.lower, searcher.upper), searcher.monitor.max_evaluations is not None
+    return curvature_at(searcher.check, estimate, repeats, limits, deviations, searcher.generator, sparing)
 
 
 def _judged(
