@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from torchsysid.compiler.errors import Unsupported
@@ -43,6 +44,13 @@ class Trace:
     shapes: list[torch.Size]
     #: With ``capture``: the first step at which autograd would part from the graph's derivative.
     cut: Unsupported | None = None
+
+    def same_as(self, other: Trace) -> bool:
+        """Whether both do the same, with the same constants."""
+        return self is other or (
+            self.structure == other.structure
+            and np.array_equal(self.constants, other.constants, equal_nan=True)
+        )
 
     def lower(self, array: str) -> Lowered:
         """The graph. It reads the constants from ``array``, and each input from the array of its name."""

@@ -80,9 +80,8 @@ class Simulator:
                 return engine.rows(self.objective.work(theta))
             values = theta.new_empty(len(theta), len(schedule.source), len(self.columns))
             status = theta.new_zeros(len(theta))
-            lengths = np.ceil(
-                np.log2(schedule.counts)
-            )  # jobs are padded to the longest that is solved with them
+            # Jobs are padded to the longest that is solved with them.
+            lengths = np.ceil(np.log2(schedule.counts))
             for length in np.unique(lengths):
                 jobs = np.flatnonzero(lengths == length)
                 rows, statuses = engine.rows(self.objective.work(theta, schedule.numbers[jobs]))

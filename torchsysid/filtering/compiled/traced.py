@@ -47,7 +47,7 @@ class Traced:
             traces[:] = [tracer() for tracer in self._tracers]
 
         def repeats_itself() -> bool:
-            return all(_same(tracer(), trace) for tracer, trace in zip(self._tracers, traces, strict=True))
+            return all(tracer().same_as(trace) for tracer, trace in zip(self._tracers, traces, strict=True))
 
         if step.foreign.used_by(trace_every_branch) or varies(repeats_itself):
             raise Unsupported("random numbers that do not come from torch")
@@ -87,13 +87,6 @@ def jobs_of(series: Series, experiments: np.ndarray) -> np.ndarray:
     lengths = np.diff(series.offsets)[experiments]
     columns = series.offsets[experiments], lengths, lengths.cumsum() - lengths
     return np.stack(columns, axis=1, dtype=np.int64)
-
-
-def _same(first: Trace, second: Trace) -> bool:
-    return first is second or (
-        first.structure == second.structure
-        and np.array_equal(first.constants, second.constants, equal_nan=True)
-    )
 
 
 def _drawing(piece: Piece) -> Callable[..., Sequence[Tensor]]:

@@ -106,12 +106,9 @@ class _Site:
 
     def _constants(self, trace: Trace) -> np.ndarray:
         """Those of a new trace, once a second run has shown that they are not drawn or counted in Python."""
-        constants, again = np.array(trace.constants, dtype=np.float64), self._tracer()
-        if again is not trace and not (
-            again.structure == trace.structure and np.array_equal(again.constants, constants, equal_nan=True)
-        ):
+        if not self._tracer().same_as(trace):
             raise Unsupported("a function that changes from one call to the next")
-        return constants
+        return np.array(trace.constants, dtype=np.float64)
 
 
 def _drop_examples(attributes: dict[str, Any], before: dict[str, Any]) -> None:
